@@ -21,7 +21,7 @@ from benchmarks import scoring
 from jaxba.arrays import exact_products
 from jaxba.solver import pcg, tuning
 from jaxba.solver.linearize import linearize
-from jaxba.solver.program import prepare
+from jaxba.solver.program import tiled_at
 from jaxba.solver.schur import eliminate
 
 # Images, points and the mean track length.
@@ -87,11 +87,11 @@ def on_device(tree):
 def repeated(scene, plan, linearisations, steps):
     """Both are timed as the difference that more of them make."""
     problem = scene.to_problem()
-    tiled = prepare(problem, problem.values, plan, jaxba.Squared(), scene.frame)[0]
+    tiled = scene.frame.enter(*tiled_at(problem, problem.values, plan, jaxba.Squared()))[0]
 
     def again(_, values):
         sums = linearize(tiled, values)
-        sums = jax.tree.leaves((sums.gradient, sums.diagonal, sums.eliminated, sums.cornered))
+        sums = jax.tree.leaves((sums.gradient, sums.diagonal, sums.eliminated, sums.perspective))
         return values | {"points": values["points"] + 1e-30 * sum(x[0] for x in jax.lax.optimization_barrier(sums))}
 
     system = linearize(tiled, jax.lax.fori_loop(0, linearisations, again, tiled.values))

@@ -73,6 +73,24 @@ def gate_gradient(is_open: Array, tree: T) -> T:
     return jax.tree.map(lambda x: where(is_open, x, jax.lax.stop_gradient(x)) if is_float(x) else x, tree)
 
 
+@jax.custom_jvp
+def with_value(x: Array, value: Array) -> Array:
+    """`value`, with the derivative of `x`."""
+    return value
+
+
+with_value.defjvp(lambda primals, tangents: (with_value(*primals), tangents[0]))
+
+
+@jax.custom_batching.custom_vmap
+def anywhere_in_batch(holds: Array) -> Array:
+    """Under `vmap`, whether it holds for any member. A `lax.cond` on that still runs only one of its branches."""
+    return holds
+
+
+anywhere_in_batch.def_vmap(lambda _, __, holds: (anywhere_in_batch(holds.any()), False))
+
+
 def exact_products(function: Callable[P, T]) -> Callable[P, T]:
     """Keeps float32 matrix products from running as TF32 or bfloat16, which costs whole pixels."""
 
@@ -84,16 +102,16 @@ def exact_products(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def in_precision(dtype: str, function: Callable[..., T], *arguments: Any) -> T:
+def in_precision(dtype: str, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
     """Calls `function` in float64 if that is asked for and JAX is set to 32 bits, and rounds what it returns.
 
     Nothing may differentiate through this call: JAX would replay it without the setting.
     """
     if dtype != "float64" or has_x64():
-        return function(*arguments)
+        return function(*arguments, **options)
 
     def rounded(x: Array) -> Array:
         return jnp.asarray(x, {"float64": np.float32, "int64": np.int32}.get(jnp.result_type(x).name))
 
     with jax.enable_x64(True):
-        return jax.tree.map(rounded, function(*cast_floats(arguments, np.float64)))
+        return jax.tree.map(rounded, function(*cast_floats(arguments, np.float64), **options))

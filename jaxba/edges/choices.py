@@ -19,16 +19,16 @@ from jaxba.models.scene import Scene
 Part = enum.StrEnum("Part", ["poses", "rotations", "points", "intrinsics", "focal", "distortion", "rigs"])
 
 
-def loss(text: str) -> Loss:
+def loss(text: str, option: str = "--loss") -> Loss:
     name, colon, scale = text.lower().partition(":")
     if name == "squared" and not colon:
         return Squared()
     if name not in LOSSES:
-        raise ValueError(f"--loss must be squared, or NAME:SCALE with one of {', '.join(LOSSES)}; got {text!r}")
+        raise ValueError(f"{option} must be squared, or NAME:SCALE with one of {', '.join(LOSSES)}; got {text!r}")
     try:
         return LOSSES[name](float(scale) if colon else 1.0)
     except ValueError:
-        raise ValueError(f"--loss needs a scale in pixels, as in {name}:1.5; got {text!r}") from None
+        raise ValueError(f"{option} needs a scale, as in {name}:1.5; got {text!r}") from None
 
 
 def _labels(ids: Array | None, count: int, names: Sequence[str] | None = None) -> dict[str, int]:
@@ -70,7 +70,7 @@ def fixed(
     return Fixed(**choices | {str(part): True for part in parts})
 
 
-def position_priors(path: Path, scene: Scene, sigma: float) -> tuple[priors.Prior, int]:
+def position_priors(path: Path, scene: Scene, sigma: float, loss: Loss) -> tuple[priors.Prior, int]:
     """Reads lines of IMAGE X Y Z, with one or three standard deviations after them or none.
 
     Also returns how many lines name an image that the scene lacks, as one that was never registered.
@@ -100,4 +100,4 @@ def position_priors(path: Path, scene: Scene, sigma: float) -> tuple[priors.Prio
         raise FileError(
             path, "these look like latitudes and longitudes; give Cartesian coordinates, such as UTM or ENU"
         )
-    return priors.position(np.array(images), positions, sigma=sigmas), len(lines) - len(rows)
+    return priors.position(np.array(images), positions, sigma=sigmas, loss=loss), len(lines) - len(rows)

@@ -171,6 +171,9 @@ def solve(
         Path | None, typer.Option(metavar="FILE", help="Lines of IMAGE X Y Z, and maybe one or three sigmas.")
     ] = None,
     position_sigma: Annotated[float, typer.Option(help="For the lines that have none.")] = 1.0,
+    position_loss: Annotated[
+        str, typer.Option(help="As --loss, for position priors, with the scale in standard deviations.")
+    ] = "cauchy:2.8",
     max_error: Annotated[float | None, typer.Option(metavar="PIXELS", help="Drop outliers, and solve again.")] = None,
     min_angle: Annotated[
         float | None, typer.Option(metavar="DEGREES", help="With --max-error; 1.5 by default.")
@@ -200,6 +203,7 @@ def solve(
         "precision": precision.value,
         "devices": devices,
     }
+    prior_loss = choices.loss(position_loss, "--position-loss")
     filtering: dict[str, Any] = {
         "max_error": max_error,
         "min_angle": min_angle and math.radians(min_angle),
@@ -227,7 +231,7 @@ def solve(
         model, fix or (), fix_image or (), fix_camera or (), fix_point or (), refine_principal_point
     )
     if position_priors:
-        prior, skipped = choices.position_priors(position_priors, model, position_sigma)
+        prior, skipped = choices.position_priors(position_priors, model, position_sigma, prior_loss)
         start = align_to_priors(model.replace(priors=[prior]))
         if skipped:
             _note(f"{position_priors}: {skipped} lines name no image of the scene")

@@ -35,8 +35,13 @@ def _solve_options(options: Any) -> dict[str, Any]:
 
 
 def _counted_by_colmap(scene: Scene, min_track_length: int) -> Scene:
-    kept, (_, points) = scene.depths() > 0, scene.observation_indices()
-    kept &= np.bincount(points, kept, len(scene.local_points))[points] >= min_track_length
+    images, points = scene.observation_indices()
+    poses, panoramic = scene.extrinsics, np.array([model.lens.panoramic for model in scene.camera_models])
+    # COLMAP goes by z even for a fisheye, which can see behind itself.
+    z = np.einsum("ki,ki->k", poses[:, 2, :3][images], scene.points[points]) + poses[:, 2, 3][images]
+    kept = (z > 0) | panoramic[scene.camera_index][images]
+    left, given = (np.bincount(points, x, len(scene.local_points))[points] for x in (kept, None))
+    kept &= (left >= min_track_length) & ((left > 1) | (left == given))  # it deletes a point that is left with one view
     return scene if kept.all() else scene.replace(mask=kept)
 
 

@@ -1,92 +1,186 @@
 """Brings a scene into the frame of its priors, where the two differ by more than a solver's steps can bridge."""
 
-import numpy as np
-from jaxtyping import Float
+import dataclasses
+from typing import Any
 
-from jaxba.arrays import Array, namespace
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxba.arrays import Array, exact_products, is_traced, namespace, where
 from jaxba.geometry import se3, so3
+from jaxba.models.fixed import Fixed
+from jaxba.models.origin import Origin
 from jaxba.models.priors import Grip, Prior
+from jaxba.models.robust_fit import Fit, Pairs, fit_robustly, median
 from jaxba.models.scene import Scene
 
 # A scene is in another frame if a similarity takes away all but this share of its priors' squared error.
 _LEFT = 0.1
+_IN_THE_WORLD = Grip.PLACE, Grip.DIRECTION, Grip.ORIENTATION
 
 
-def _rows(prior: Prior) -> tuple[Array, Array, Array]:
-    """The indices, the data and the mean information of the rows that say something along every axis."""
-    axes = prior.information if prior.information.ndim == 2 else prior.information.diagonal(0, 1, 2)
-    kept = (axes > 0).all(1) & np.isfinite(prior.data.reshape(len(axes), -1)).all(1)
-    kept &= True if prior.mask is None else prior.mask
-    return prior.indices[0][kept], prior.data[kept], 1 / (1 / axes[kept]).mean(1)
+def _finite(x: Array) -> Bool[Array, "n"]:
+    return namespace(x).isfinite(x).all(tuple(range(1, x.ndim)))
 
 
-def _pairs(scene: Scene) -> list[Array]:
-    """For each place or direction: whether it is a place, the scene's vector, the prior's, and its weight."""
-    poses, found = scene.extrinsics, []
-    for prior in scene.priors:
-        grip, (index, data, weights) = prior.residual.grip, _rows(prior)
+def _priors(scene: Scene) -> list[Prior]:
+    return [prior for prior in scene.local_priors if prior.residual.grip in _IN_THE_WORLD and len(prior.data)]
+
+
+def _placed(scene: Scene) -> tuple[Float[Array, "images 3 4"], Float[Array, "points 3"]]:
+    """Local poses and points, with zeros for what is not finite."""
+    poses, points = (where(_finite(x), x, 0) for x in (scene.local_extrinsics, scene.local_points))
+    return scene.rig.image_poses(poses) if scene.rig else poses, points
+
+
+def _pairs(scene: Scene, xp: Any) -> Pairs:
+    """Rows that are masked, or that say nothing along some axis, get no weight."""
+    (poses, points), found = _placed(scene), []
+    for prior in _priors(scene):
+        axes = prior.information if prior.information.ndim == 2 else prior.information.diagonal(0, 1, 2)
+        kept = (axes > 0).all(1) & _finite(prior.data) & (True if prior.mask is None else prior.mask)
+        weights, data = xp.where(kept, 1 / (1 / where(kept, axes, 1)).mean(1), 0), where(kept, prior.data, 0)
+        own, grip = (
+            xp.take(points if prior.variable == "points" else poses, prior.indices[0], 0, mode="clip"),
+            prior.residual.grip,
+        )
         if grip is Grip.PLACE:
-            found.append(
-                (True, (scene.points if prior.variable == "points" else se3.center(poses))[index], data, weights)
-            )
+            rows = own if prior.variable == "points" else se3.center(own), data, weights
         elif grip is Grip.DIRECTION:
-            found.append((False, so3.apply(poses[index, :, :3].mT, data[:, :3]), data[:, 3:], weights))
-        elif grip is Grip.ORIENTATION:
-            found.append((False, poses[index, :, :3].reshape(-1, 3), data.reshape(-1, 3), weights.repeat(3)))
-    return [np.concatenate(x) for x in zip(*((np.full(len(rest[0]), place), *rest) for place, *rest in found))]
+            rows = so3.apply(own[..., :3].mT, data[:, :3]), data[:, 3:], weights
+        else:
+            rows = own[..., :3].reshape(-1, 3), data.reshape(-1, 3), xp.repeat(weights, 3)
+        found.append((np.full(len(rows[0]), grip is Grip.PLACE), *rows))
+    return Pairs(*map(xp.concatenate, zip(*found)))
 
 
-def _similarity(place: Array, source: Array, target: Array, weights: Array) -> tuple[float, Array, Array]:
-    """The scale, rotation and shift that fit best. What the priors leave open changes least."""
-    shares = weights * place / max((weights * place).sum(), np.finfo(float).tiny)
-    a, b = (x - place[:, None] * (shares @ x) for x in (source, target))
-    spreads = [shares @ (x**2).sum(1) for x in (a, b)]
-    scale = np.sqrt(spreads[1] / spreads[0]) if place.sum() > 1 and min(spreads) > 0 else 1.0
-    covariance = (b * (weights * np.where(place, scale, 1))[:, None]).T @ a
-    u, _, vt = np.linalg.svd(covariance + (1e-9 * abs(covariance).max() or 1) * np.eye(3))
-    rotation = u * (1, 1, np.linalg.det(u @ vt)) @ vt
-    return scale, rotation, shares @ target - scale * rotation @ (shares @ source)
+def _would_collapse(scene: Scene, pairs: Pairs) -> Bool[Array, ""]:
+    """Whether most positions are one and the same, for things that are clearly apart. A tripod's cameras are not."""
+    xp, places = namespace(pairs), pairs.is_place & (pairs.weights > 0)
+    same = places & (pairs.weights * ((pairs.target - median(pairs.target, places)[None]) ** 2).sum(1) < 1e-6)
+    middle, points = median(pairs.source, same), _placed(scene)[1]
+    points = points[:: len(points) // 1000 + 1]
+    apart = median(xp.linalg.norm(pairs.source - middle[None], axis=1), same)
+    depth = median(xp.linalg.norm(points - middle[None], axis=1), (points != 0).any(1))
+    return (2 * same.sum() > places.sum()) & (apart > 0.03 * depth)
 
 
-def transformed(scene: Scene, scale: float, rotation: Float[Array, "3 3"], shift: Float[Array, "3"]) -> Scene:
-    """The scene after x -> scale * rotation x + shift. Its priors stay where they are."""
-    poses = np.asarray(scene.rig_from_world, float)
-    poses = se3.from_parts(so3.project(poses[..., :3]), poses[..., 3])  # distance would magnify a rotation's rounding
-    poses = se3.from_center(poses[..., :3] @ rotation.T, scale * se3.center(poses) @ rotation.T + shift)
-    mounts = {"cam_from_rig": scene.rig.cam_from_rig * (1, 1, 1, scale)} if scene.rig else {}
-    points = scale * scene.points @ rotation.T + shift
-    moved = scene.replace(rig_from_world=poses, points=points, **mounts)
+def _moved(scene: Scene, fit: Fit) -> dict[str, Any]:
+    """The fields of the scene that the similarity changes."""
+    poses, points = (where(_finite(x), x, 0) for x in (scene.local_extrinsics, scene.local_points))
+    registered = so3.is_near_rotation(poses[..., :3])
+    # Distance would magnify a rotation's rounding.
+    rotations = so3.multiply(so3.project(where(registered, poses[..., :3], 0)), fit.rotation.T[None])
+    moved = se3.from_parts(rotations, fit.scale * poses[..., 3] - so3.apply(rotations, fit.shift[None]))
+    rig = scene.rig and dataclasses.replace(
+        scene.rig,
+        cam_from_rig=se3.from_parts(scene.rig.cam_from_rig[..., :3], fit.scale * scene.rig.cam_from_rig[..., 3]),
+    )
+    return {
+        "local_extrinsics": where(registered, moved, scene.local_extrinsics),
+        "local_points": where(_finite(scene.local_points), fit.apply(points), scene.local_points),
+        "rig": rig,
+    }
+
+
+def _moved_on_host(scene: Scene, fit: Fit) -> Scene:
+    dtype = scene.local_points.dtype
+    wide = {name: np.asarray(getattr(scene, name), float) for name in ("local_extrinsics", "local_points")}
+    moved = dataclasses.replace(scene, **_moved(dataclasses.replace(scene, **wide), fit))
+    if scene.origin:
+        zeros = jax.tree.map(np.zeros_like, scene.origin)
+        moved = dataclasses.replace(moved, origin=dataclasses.replace(zeros, position=scene.origin.position))
+    moved = moved.replace(rig_from_world=moved.rig_from_world, points=moved.points)
     if moved.origin:  # float32 could not hold it
         return moved
-    dtype = scene.local_points.dtype
-    return moved.replace(rig_from_world=poses.astype(dtype), points=points.astype(dtype))
+    return moved.replace(rig_from_world=moved.rig_from_world.astype(dtype), points=moved.points.astype(dtype))
+
+
+def _near_far_priors(scene: Scene, pairs: Pairs) -> Scene:
+    """For a traced scene: the same values, but with its origin and its priors as they will be once it has moved."""
+    dtype, old = pairs.target.dtype, scene.origin.position if scene.origin else np.zeros(3, np.float32)
+    middle = jax.lax.stop_gradient(old + median(pairs.target, pairs.is_place & (pairs.weights > 0)))
+    position = jax.lax.reduce_precision(middle, 8, 23)  # a float32 number, as an origin must be
+
+    def relative(prior: Prior) -> Prior:
+        if prior.residual.grip is not Grip.PLACE:
+            return prior
+        data = jnp.asarray(prior.data) - (position - old)[None]
+        was_rounded = prior.remainders is not None and data.dtype == np.float32
+        remainders = jax.tree.map(jnp.zeros_like, prior.remainders)
+        return dataclasses.replace(prior, data=data + prior.remainders if was_rounded else data, remainders=remainders)
+
+    origin = Origin(position, *(jnp.zeros((len(x), 3), dtype) for x in (scene.local_extrinsics, scene.local_points)))
+    return dataclasses.replace(scene, origin=origin, local_priors=tuple(map(relative, scene.local_priors)))
+
+
+def _is_elsewhere(pairs: Pairs, fit: Fit, trust: Float[Array, "n"], given: Pairs) -> Bool[Array, ""]:
+    before = given.weights * ((given.source - given.target) ** 2).sum(1)
+    return (trust * pairs.errors(fit)).sum() + 3 * (pairs.weights > 0).sum() < _LEFT * (trust * before).sum()
+
+
+@exact_products
+def _aligned(scene: Scene, may_move: Array, rescale: Array) -> Scene:
+    names = "local_extrinsics", "local_points", "local_priors", "rig", "origin"
+    geometry = {name: getattr(scene, name) for name in names}
+    has_size = any(prior.residual.grip is Grip.SCALE for prior in scene.local_priors)
+    if not _priors(scene) or not (is_traced(may_move) or may_move):
+        return scene
+    if not is_traced(geometry, may_move, rescale):
+        host = dataclasses.replace(scene, **jax.device_get(geometry))
+        with np.errstate(all="ignore"):  # what is unobserved may hold anything
+            pairs = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(float), _pairs(host, np))
+            if rescale and not has_size and _would_collapse(host, pairs):
+                raise ValueError(
+                    "most position priors give one and the same position, which would shrink the scene to a point; "
+                    "leave out the repeated fixes, or keep just one of them"
+                )
+            fit, trust = fit_robustly(pairs, bool(rescale))
+            return _moved_on_host(host, fit) if _is_elsewhere(pairs, fit, trust, pairs) else scene
+
+    pairs = given = _pairs(scene, jnp)
+    arrived = scene
+    if any(prior.remainders is not None for prior in scene.local_priors):
+        arrived = _near_far_priors(scene, given)
+        pairs = _pairs(arrived, jnp)
+        scene = dataclasses.replace(scene, origin=scene.origin or jax.tree.map(jnp.zeros_like, arrived.origin))
+    fit, trust = fit_robustly(pairs, rescale)
+    refused = may_move & rescale & (not has_size) & _would_collapse(scene, jax.lax.stop_gradient(given))
+    moves = may_move & ~refused & _is_elsewhere(pairs, fit, trust, given)
+    arrived = dataclasses.replace(arrived, **_moved(scene, fit))
+
+    def chosen(new: Array, old: Array) -> Array:
+        return old if new is old else jnp.where(moves, new, old).astype(jnp.result_type(old))
+
+    fields = {name: jax.tree.map(chosen, getattr(arrived, name), getattr(scene, name)) for name in names}
+    fields["local_priors"] = tuple(
+        dataclasses.replace(x, information=jnp.where(refused, np.nan, x.information)) for x in fields["local_priors"]
+    )
+    return dataclasses.replace(scene, **fields)
 
 
 def align_to_priors(scene: Scene, *, rescale: bool = True) -> Scene:
-    """The scene, moved by the similarity that fits its priors on position, orientation and gravity.
+    """The scene, moved by the similarity that fits its priors on position, orientation and gravity, wild ones apart.
 
-    It is returned as it is if it already lies in their frame. `solve` does this by itself for NumPy scenes with no
-    fixed poses or points. Call it before `jit`, or before fixing some.
+    It is returned as it is if it already lies in their frame. `solve` does this by itself unless poses or points are
+    fixed, so call it before fixing some.
+
+    Raises:
+        ValueError: If most priors give the same position for things that are apart.
     """
-    if namespace(scene.local_extrinsics, scene.local_points, scene.local_priors) is not np:
-        raise ValueError("align_to_priors needs NumPy arrays: call it outside jit, on jax.device_get(scene)")
-    with np.errstate(all="ignore"):  # what is unobserved may hold anything
-        pairs = _pairs(scene)
-        if not pairs or not len(pairs[0]) or not np.isfinite(pairs[1]).all():
-            return scene
-        place, source, target, weights = pairs
+    return _aligned(scene, np.True_, np.bool_(rescale))
 
-        def errors(scale: float, rotation: Array, shift: Array) -> Float[Array, "n"]:
-            moved = np.where(place[:, None], scale * source @ rotation.T + shift, source @ rotation.T)
-            return weights * ((moved - target) ** 2).sum(1)
 
-        trust = np.ones(len(place))
-        for _ in range(10):  # a few wild positions must not turn the whole scene
-            scale, rotation, shift = _similarity(place, source, target, weights * trust)
-            if not rescale and place.any():
-                middle = np.average(source[place], 0, (weights * trust)[place])
-                scale, shift = 1.0, shift + (scale - 1) * rotation @ middle
-            after = errors(scale, rotation, shift)
-            trust = 1 / (1 + after / (9 * np.median(after) + 1))
-        elsewhere = trust @ after + 3 * len(place) < _LEFT * (trust @ errors(1, np.eye(3), np.zeros(3)))
-        return transformed(scene, scale, rotation, shift) if elsewhere else scene
+def in_frame_of_priors(scene: Scene, fixed: Fixed) -> Scene:
+    """`align_to_priors`, as far as what is fixed or measured allows."""
+
+    def any_of(*choices: Any) -> Bool[Array, ""]:
+        if any(not is_traced(x) and np.any(x) for x in choices):
+            return np.True_
+        return namespace(choices).asarray([namespace(x).any(x) for x in choices]).any()
+
+    measured = scene.right_x is not None or scene.measured_depths is not None
+    sized = any_of(measured, fixed.rigs if scene.rig else False)
+    return _aligned(scene, ~any_of(fixed.poses, fixed.rotations, fixed.points), ~sized)

@@ -12,8 +12,9 @@ from jaxba.arrays import Array, namespace
 from jaxba.models.assembly import PER_OBSERVATION
 from jaxba.models.fixed import Fixed
 from jaxba.models.origin import Origin
+from jaxba.models.priors import Grip, Prior
 from jaxba.models.scene import Scene
-from jaxba.solver.run import SMALL
+from jaxba.solver.request import SMALL
 
 
 def _grow(x: Array | None, *sizes: int) -> Array | None:
@@ -60,6 +61,12 @@ def pad(scene: Scene, *, images: int = 0, points: int = 0, observations: int = 0
     return dataclasses.replace(scene, **changes)
 
 
+def _with_remainders(prior: Prior) -> Prior:
+    if prior.residual.grip is not Grip.PLACE or prior.remainders is not None:
+        return prior
+    return dataclasses.replace(prior, remainders=np.zeros(prior.data.shape))
+
+
 def stack(scenes: Sequence[Scene]) -> Scene:
     """Pads scenes to their largest sizes and stacks them along a new first axis, for `jax.vmap(jaxba.solve)`.
 
@@ -73,6 +80,8 @@ def stack(scenes: Sequence[Scene]) -> Scene:
             Origin(np.zeros(3), np.zeros((len(s.local_extrinsics), 3)), np.zeros((sizes["points"], 3))) for s in padded
         )
         padded = [dataclasses.replace(scene, origin=scene.origin or zero) for scene, zero in zip(padded, zeros)]
+    if any(prior.remainders is not None for scene in scenes for prior in scene.local_priors):
+        padded = [dataclasses.replace(s, local_priors=tuple(map(_with_remainders, s.local_priors))) for s in padded]
     for field in dataclasses.fields(Scene):
         flat = (jax.tree.flatten(getattr(scene, field.name)) for scene in padded)
         kinds = [
@@ -87,6 +96,16 @@ def unpad(padded: Scene, original: Scene, *member: int) -> Scene:
     """The original scene with the poses, cameras and points of its padded form, or of that member of a batch."""
     names = "local_extrinsics", "calibration", "local_points"
     changes = {name: getattr(padded, name)[member][: len(getattr(original, name))] for name in names}
+    if padded.origin and original.local_priors:  # the solve may have moved it into the frame of its priors
+        origin = jax.tree.map(lambda x: x[member], padded.origin)
+        changes["origin"] = Origin(
+            origin.position,
+            origin.translation_remainders[: len(original.local_extrinsics)],
+            origin.point_remainders[: len(original.local_points)],
+        )
+    if original.local_priors:
+        changes["local_priors"] = jax.tree.map(lambda x: x[member] if member else x, padded.local_priors)
+        changes.setdefault("origin", None)
     if original.rig and padded.rig:
         changes["rig"] = dataclasses.replace(original.rig, cam_from_rig=padded.rig.cam_from_rig[member])
     return dataclasses.replace(original, **changes)

@@ -16,7 +16,7 @@ from jaxba.solver.checks import check_structure, first_fault
 from jaxba.solver.covariance import marginals
 from jaxba.solver.plan import Plan, lay_out
 from jaxba.solver.problem import Problem
-from jaxba.solver.program import Frame, prepare
+from jaxba.solver.program import Frame, tiled_at
 from jaxba.solver.vectors import offsets
 
 
@@ -55,7 +55,8 @@ class Covariance:
 @exact_products
 def _compiled(problem: Problem, plan: Plan, loss: Loss, frame: Frame) -> Any:
     problem, loss = cast_floats((problem, loss), np.float64)
-    working, observed, _ = prepare(problem, problem.values, plan, loss, frame)
+    tiled, observed = tiled_at(problem, problem.values, plan, loss)
+    working, _ = frame.enter(tiled, observed)
     held = (
         working.redundant["poses"] & observed["poses"][:, None]
         if working.redundant

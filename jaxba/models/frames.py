@@ -1,4 +1,4 @@
-"""The coordinates in which scenes are solved: centred on the cameras before any rounding to float32, and with a free
+"""The coordinates in which scenes are solved: centred before any rounding to float32, and with a free
 gauge that is restored afterwards."""
 
 import dataclasses
@@ -7,12 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, where
 from jaxba.geometry import se3, so3
 from jaxba.models import gauge, grips
-from jaxba.solver import graph
+from jaxba.solver import collectives, graph
+from jaxba.solver.layout import take
 from jaxba.solver.problem import Slot, Variable, with_values
 from jaxba.solver.program import Frame
 from jaxba.solver.tiles import TiledProblem, Values
@@ -48,6 +49,14 @@ class _PosedFrame(Frame):
             "poses": se3.from_parts(rotations, values["poses"][..., 3] - so3.apply(rotations, offset[None]))
         }
 
+    def point_images(self, problem: TiledProblem, values: Values) -> Int[Array, "points"]:
+        """An image that sees each point, or -1."""
+        return graph.observers(problem, "poses", jnp.arange(len(values["poses"]), dtype=np.int32))
+
+    def origin(self, values: Values, observed: Values, point_images: Int[Array, "points"]) -> Float[Array, "3"]:
+        centers = where(observed["poses"], se3.center(values["poses"]), np.nan)
+        return jnp.nan_to_num(jnp.nanmedian(centers, 0)) if len(centers) else jnp.zeros(3, centers.dtype)
+
     def anchored(self, points: Variable, images: Array) -> Variable:
         return points
 
@@ -65,10 +74,9 @@ class _PosedFrame(Frame):
 
     def enter(self, problem: TiledProblem, observed: Values) -> tuple[TiledProblem, Any]:
         values, sound = _cleaned(problem.values, observed)
-        centers = where(observed["poses"], lax.stop_gradient(se3.center(values["poses"])), 0)
-        origin = centers.sum(0) / jnp.maximum(observed["poses"].sum(), 1).astype(centers.dtype)
+        point_images = self.point_images(problem, lax.stop_gradient(values))
+        origin = self.origin(lax.stop_gradient(values), observed, point_images)
         values = self.shifted(values, -origin)
-        point_images = graph.observers(problem, "poses", jnp.arange(len(centers), dtype=np.int32))
         variables = with_values(problem.variables, values)
         variables["points"] = self.anchored(variables["points"], point_images)
         entered = dataclasses.replace(problem, variables=variables, well_formed=problem.well_formed & sound)
@@ -77,10 +85,9 @@ class _PosedFrame(Frame):
             return entered, (origin, None)
 
         parts = gauge.Parts(graph.components(problem, "poses", observed["poses"]), observed["poses"], point_images)
-        given = values["poses"], self.nearness(parts, values)
-        free = gauge.freedom(parts, *given, self._pins(entered, values, parts))
+        free = gauge.freedom(parts, values["poses"], self.nearness(parts, values), self._pins(entered, values, parts))
         redundant = {"poses": gauge.redundant_axes(parts, *lax.stop_gradient((values["poses"], free)))}
-        return dataclasses.replace(entered, redundant=redundant), (origin, (entered, parts, given, free))
+        return dataclasses.replace(entered, redundant=redundant), (origin, (entered, parts, free))
 
     def _pins(self, problem: TiledProblem, values: Values, parts: gauge.Parts) -> gauge.Pins:
         return self.with_fixed_points(grips.pins(problem, values, parts), parts, problem.variables["points"])
@@ -89,8 +96,9 @@ class _PosedFrame(Frame):
         origin, gauge_context = context
         solved = solved | {name: _with_exact_rotations(solved[name]) for name in solved.keys() & {"poses", "rigs"}}
         if gauge_context:
-            problem, parts, given, free = gauge_context
-            found = solved["poses"], self.nearness(parts, solved)
+            problem, parts, free = gauge_context
+            parts = gauge.without_strays(parts, problem.values["poses"], solved["poses"])
+            given, found = ((x["poses"], self.nearness(parts, x)) for x in (problem.values, solved))
             if grips.follows_values(problem):
                 free = gauge.freedom(parts, *found, self._pins(problem, solved, parts))
             similarity = gauge.restoring_similarity(parts, given, found, free)
@@ -109,6 +117,20 @@ class SceneFrame(_PosedFrame):
 
     def shifted(self, values: Values, offset: Float[Array, "3"]) -> Values:
         return super().shifted(values, offset) | {"points": values["points"] + offset[None]}
+
+    def point_images(self, problem: TiledProblem, values: Values) -> Int[Array, "points"]:
+        """The nearest one, since a point's projection there is the most sensitive to its steps."""
+        return graph.nearest_observers(problem, "poses", se3.center(values["poses"]), values["points"])
+
+    def origin(self, values: Values, observed: Values, point_images: Int[Array, "points"]) -> Float[Array, "3"]:
+        """Rounding moves a pixel by the point's distance from the origin over its depth, so near points count most."""
+        points, seen = values["points"], point_images >= 0
+        if not len(values["poses"]):
+            return jnp.zeros(3, points.dtype)
+        squared = ((points - take(se3.center(values["poses"]), jnp.maximum(point_images, 0))) ** 2).sum(1)
+        weights = jnp.where(seen & (squared > 0), lax.rsqrt(squared), 0)
+        weighted, total = collectives.total(((weights[:, None] * points).sum(0), weights.sum()))
+        return weighted / jnp.where(total > 0, total, 1)
 
     def anchored(self, points: Variable, images: Array) -> Variable:
         return dataclasses.replace(points, anchors=Slot("poses", images))

@@ -1,7 +1,8 @@
 """Puts a solution that was found with a free gauge back into the caller's frame and scale.
 
 Each connected part gets the similarity, among those that leave its fixed values and its priors' residuals as they
-are, that restores its mean camera position, its mean camera orientation and its size.
+are, that restores its mean camera position, its mean camera orientation and its size. Stray cameras are left out of
+those means.
 """
 
 import dataclasses
@@ -19,6 +20,8 @@ from jaxba.solver.layout import add_at, take
 
 # With baselines below about this share of the depth, size is read from the points instead of the cameras.
 _SHORT_BASELINE = 0.03
+# A camera counts in full up to this many times the typical distance, and not at all from twice as far.
+_STRAY = 5
 
 
 @pytree
@@ -28,6 +31,7 @@ class Parts:
     of_images: Int[Array, "images"]
     observed_images: Bool[Array, "images"]
     point_images: Int[Array, "points"]  # an image that sees the point, or -1
+    weights: Float[Array, "images"] | None = None  # of the cameras in `camera_mean`
 
     def total(self, per_image: Array) -> Array:
         return add_at(len(self.of_images), self.of_images, where(self.observed_images, per_image, 0))
@@ -40,6 +44,10 @@ class Parts:
         """The mean of columns 1 on, which column 0 has already weighted."""
         total = self.total(per_image)
         return total[:, 1:] / jnp.where(total[:, :1] > 0, total[:, :1], 1)
+
+    def camera_mean(self, per_image: Float[Array, "images k"]) -> Float[Array, "parts k"]:
+        columns = _weighted(True, per_image)
+        return self.mean(columns if self.weights is None else self.weights[:, None] * columns)
 
     def to_images(self, per_part: Array) -> Array:
         return take(per_part, self.of_images)
@@ -59,8 +67,42 @@ def _positive(x: Array) -> Array:
 
 def _spread(parts: Parts, centers: Float[Array, "images 3"]) -> tuple[Float[Array, "parts 3"], Float[Array, "parts"]]:
     """Each part's mean camera position, and its cameras' mean squared distance from it."""
-    middle = parts.mean(_weighted(True, centers))
-    return middle, parts.mean(_weighted(True, ((centers - parts.to_images(middle)) ** 2).sum(1)))[:, 0]
+    middle = parts.camera_mean(centers)
+    return middle, parts.camera_mean(((centers - parts.to_images(middle)) ** 2).sum(1))[:, 0]
+
+
+def _turns(given: Float[Array, "images 3 4"], solved: Float[Array, "images 3 4"]) -> Float[Array, "images 4"]:
+    """The quaternion that would turn each camera back."""
+    return so3.to_quaternion(so3.multiply(given[..., :3].mT, solved[..., :3]))
+
+
+def without_strays(parts: Parts, given: Float[Array, "images 3 4"], solved: Float[Array, "images 3 4"]) -> Parts:
+    """Gives no weight to a camera that is far from the others, or that the solve moved far more than the others.
+
+    The weights are smooth in the poses, and exactly 1 in a scene with no such camera.
+    """
+    centers, turns = jnp.stack([se3.center(given), se3.center(solved)], 1), _turns(given, solved)
+    tiny = jnp.finfo(centers.dtype).tiny ** 0.5
+
+    def mean(weights: Array, x: Array) -> Array:
+        return parts.to_images(dataclasses.replace(parts, weights=weights).camera_mean(x)).reshape(x.shape)
+
+    def strayness(weights: Float[Array, "images"]) -> Float[Array, "images"]:
+        middle, turn = jnp.split(mean(weights, jnp.concatenate([centers.reshape(-1, 6), turns], 1)), [6], 1)
+        offsets = centers - middle.reshape(centers.shape)
+        # The last term keeps rounding from telling cameras apart that are in one place.
+        distances = jnp.sqrt((offsets**2).sum(2) + 1e-8 * lax.stop_gradient(centers**2).sum(2) + tiny)
+        sizes, turn = mean(weights, distances), turn.at[:, 0].set(_positive(turn[:, 0]))
+        before, after = jnp.unstack(offsets / _positive(sizes)[..., None], axis=1)
+        turned = 4 - 4 * (turns * turn).sum(1) ** 2 / (turn**2).sum(1)  # about the squared angle
+        # A move by less than a hundredth of the part's size marks no camera out, however still the others stay.
+        moves = jnp.sqrt(((so3.apply(so3.from_quaternion(turn), after) - before) ** 2).sum(1) + turned + 0.01**2)
+        return jnp.maximum(distances[:, 0] / _positive(sizes[:, 0]), moves / _positive(mean(weights, moves)))
+
+    # A mean that strays have drawn towards themselves hides them, so soft weights first lead it back.
+    found = lax.fori_loop(0, 8, lambda _, x: strayness(1 / (1 + (x / 2) ** 4)), jnp.zeros_like(turns[:, 0]))
+    x = jnp.clip(found / _STRAY - 1, 0, 1)
+    return dataclasses.replace(parts, weights=1 - x * x * (3 - 2 * x))
 
 
 def nearness(
@@ -114,7 +156,9 @@ class Similarity:
 
     def move_poses(self, parts: Parts, poses: Float[Array, "images 3 4"]) -> Float[Array, "images 3 4"]:
         rotations = so3.multiply(poses[..., :3], parts.to_images(self.rotation).mT)
-        return se3.from_center(rotations, se3.apply(parts.to_images(self._matrix()), se3.center(poses)))
+        # Not by way of the camera's centre, whose rounding a long lens would magnify.
+        shifts = so3.apply(rotations, parts.to_images(self._matrix()[..., 3]))
+        return se3.from_parts(rotations, parts.to_images(self.scale)[:, None] * poses[..., 3] - shifts)
 
 
 @pytree
@@ -202,7 +246,7 @@ def restoring_similarity(
     trust = wide(given_spread * given_near**2) * wide(spread * near**2)
     by_cameras = jnp.log(_positive(given_spread) / _positive(spread)) / 2
     scale = jnp.exp(trust * by_cameras + (1 - trust) * jnp.log(near / given_near))
-    turn = parts.total(so3.to_quaternion(so3.multiply(given[0][..., :3].mT, solved[0][..., :3])))
+    turn = parts.camera_mean(_turns(given[0], solved[0]))
     rotation = so3.from_quaternion(jnp.concatenate([_positive(turn[:, :1]), so3.apply(free.turn, turn[:, 1:])], 1))
     source, target = (where(free.shift, x, free.pivot) for x in (source, target))
     return Similarity(rotation, jnp.where(free.scale, scale, 1), source, target)

@@ -14,10 +14,16 @@ from jaxba.geometry import so3
 from jaxba.geometry.groups import Group
 from jaxba.geometry.losses import Squared
 from jaxba.solver import graph
+from jaxba.solver.cost import evaluate
 from jaxba.solver.layout import take
+from jaxba.solver.parts import Part
 from jaxba.solver.problem import Variable
 from jaxba.solver.program import Frame
 from jaxba.solver.tiles import Row, TiledProblem, Values
+
+SolveLinear = Callable[[TiledProblem, Values], Values]
+
+_BRIDGE, _MOST_ROUNDS = 1e-9, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,11 +81,36 @@ class RotationsFirst:
     """Finds rotations, then scales, then translations, each by linear least squares.
 
     For the rotations, that drops their orthogonality (the chordal relaxation), so there is no local minimum.
+
+    Under a robust loss, each edge is weighted by the loss's slope at the best poses so far, and that is repeated. A
+    false loop closure thus starts out as weak as the odometry makes it, and cannot fold the map. Comparing costs would
+    not do, as a folded map can cost less. In case the given poses are no guide, the first round finds the odometry.
     """
 
     group: Group
 
-    def __call__(self, problem: TiledProblem, solve_linear: Callable[[TiledProblem, Values], Values]) -> Values:
+    def __call__(self, problem: TiledProblem, solve_linear: SolveLinear) -> Values:
+        factor = problem.factors[0]
+        own = jnp.ones(factor.valid.shape, factor.row.data.dtype) if factor.row.weight is None else factor.row.weight
+        if isinstance(factor.row.loss, Squared):
+            return self._fit(problem, solve_linear, own)
+        # Odometry is what is trusted, or else joins each pose to the next. Other edges only bridge its gaps.
+        chained = (abs(factor.indices[0] - factor.indices[1]) == 1)[:, None]  # type: ignore[operator]
+        chained |= False if factor.row.trusted is None else factor.row.trusted
+
+        def refit(state: Any) -> Any:
+            number, values, cost, _ = state
+            slopes = Part.at(problem, 0, values).map(lambda model: model.slope[None])[0]
+            weights = jnp.where(number == 0, jnp.where(chained, own, _BRIDGE * own), slopes)
+            fitted = self._fit(problem.with_values(values), solve_linear, weights)
+            found = evaluate(problem, fitted).cost
+            values = {"poses": jnp.where(found < cost, fitted["poses"], values["poses"])}
+            return number + 1, values, jnp.fmin(found, cost), (number == 0) | (found < 0.9 * cost)
+
+        start = np.int32(0), problem.values, evaluate(problem, problem.values).cost, True
+        return lax.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), refit, start)[1]
+
+    def _fit(self, problem: TiledProblem, solve_linear: SolveLinear, slopes: Float[Array, "edges 1"]) -> Values:
         group, factor, poses = self.group, problem.factors[0], problem.variables["poses"]
         turns, shifts, stretches = group.split(jnp.moveaxis(factor.row.data[..., 0], -1, 0))
         (edges, n), information, first = shifts.shape, factor.row.information, factor.indices[0]
@@ -99,7 +130,7 @@ class RotationsFirst:
             moves = take(scales, first)[:, None] * so3.apply(take(rotations, first), shifts)
             data = pick(turns.mT, identity, identity), pick(0 * moves, jnp.log(stretches)[:, None], moves)
             weight = pick(weights[group.rotation].mean(0), weights[-1], weights[group.translation].mean(0))[:, None]
-            weight *= 1 if factor.row.weight is None else factor.row.weight
+            weight *= slopes  # which include the edges' own weights
             row = Row(tuple(jnp.moveaxis(x, 0, -1)[..., None] for x in data), None, weight, None, Squared())
             starts = pick(rotations.swapaxes(0, 1), jnp.log(scales)[None, :, None], translations[None])
             linear = dataclasses.replace(factor, residual=_linear, row=row)

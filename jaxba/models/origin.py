@@ -43,6 +43,24 @@ def _widest(*arrays: Array) -> tuple[Array, ...]:
     return arrays if is_traced(arrays) else tuple(np.asarray(x, np.float64) for x in arrays)
 
 
+def _is_far(position: Float[Array, "3"], points: Float[Array, "points 3"], sizes: float) -> bool:
+    return bool(np.linalg.norm(position) > sizes * np.median(np.linalg.norm(points - position, axis=1)) > 0)
+
+
+def far_remainders(positions: Float[Array, "n 3"]) -> Float[Array, "n 3"] | None:
+    """What float32 would drop from float64 host positions, if they are far from the origin."""
+    if namespace(positions) is not np or positions.dtype != np.float64 or positions.ndim != 2:
+        return None
+    finite = positions[(abs(positions) < 1e30).all(1)]
+    if not len(finite):
+        return None
+    middle = np.median(finite, 0)
+    if np.linalg.norm(middle) <= _FAR * np.median(np.linalg.norm(finite - middle, axis=1)):
+        return None
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(positions - positions.astype(np.float32), posinf=0, neginf=0)
+
+
 def localize(poses: Float[Array, "images 3 4"], points: Float[Array, "points 3"]) -> tuple[Array, Array, Origin | None]:
     """Poses and points relative to an origin near them. Only far, float64 host data gets one."""
     if namespace(poses, points) is not np or poses.dtype != np.float64:
@@ -53,9 +71,12 @@ def localize(poses: Float[Array, "images 3 4"], points: Float[Array, "points 3"]
         sample = sample[np.isfinite(sample).all(1)]
         if not registered.any() or not len(sample):
             return poses, points, None
-        position = np.median(se3.center(poses[registered]), 0).astype(np.float32).astype(np.float64)
-        if np.linalg.norm(position) <= _FAR * np.median(np.linalg.norm(sample - position, axis=1)):
-            return poses, points, None
+        position, middle = np.median(se3.center(poses[registered]), 0), np.median(sample, 0)
+        if not _is_far(position, sample, _FAR):
+            position = middle  # through a long lens, the points can be far although their cameras are farther
+            if len(sample) < 10 or not _is_far(position, sample, 10 * _FAR):
+                return poses, points, None
+        position = position.astype(np.float32).astype(np.float64)
         shift = so3.apply(poses[..., :3], position)
         translations, local_points = poses[..., 3] + shift, points - position
         remainders = poses[..., 3] - (translations - shift), points - (local_points + position)

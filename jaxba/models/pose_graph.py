@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, is_traced, namespace, pytree, static, where, where_unmasked
+from jaxba.arrays import Array, is_traced, namespace, pytree, static, where_unmasked
 from jaxba.geometry.groups import GROUPS, Group
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket
@@ -15,9 +15,6 @@ from jaxba.models.fixed import Fixed
 from jaxba.models.graph_frame import GraphFrame
 from jaxba.solver.manifolds import Manifold
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
-
-# Every loss is least squares near zero. A trusted edge is moved there by this factor, and its weight makes up for it.
-_SHRINK = 2.0**-50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +110,7 @@ class PoseGraph:
         count, edges = len(edges), inputs.indices("edges", edges.ravel(), "n").reshape(-1, 2)
         measurements, rows = (
             shaped("measurements", measurements, count),
-            inputs.row_options((count,), weights, None, mask),
+            inputs.row_options((count,), inputs.spoilt_weights(weights, (count,), trusted, fixed), None, mask),
         )
         poses = _chained(kind, edges, measurements, rows["mask"]) if poses is None else shaped("poses", poses, "poses")
         for end in range(2):
@@ -186,15 +183,9 @@ class PoseGraph:
             )
             is_fixed, trusted = xp.append(is_fixed, True), joined(trusted, None, (False, True))
             weights, mask = joined(weights, None, (dtype.type(1),) * 2), joined(mask, None, (True, True))
-        if trusted is not None:
-            information = xp.ones((len(edges), self.group.dof), dtype) if information is None else information
-            weights = xp.ones(len(edges), dtype) if weights is None else weights
-            information, weights = (
-                where(trusted, information * _SHRINK, information),
-                where(trusted, weights / _SHRINK, weights),
-            )
         slots = Slot("poses", edges[:, 0]), Slot("poses", edges[:, 1])
-        factor = Factor(EdgeError(self.group), slots, measured, weights=weights, information=information, mask=mask)
+        rows = {"weights": weights, "information": information, "mask": mask, "trusted": trusted}
+        factor = Factor(EdgeError(self.group), slots, measured, **rows)  # type: ignore[arg-type]
         return Problem({"poses": Variable(poses, _MANIFOLDS[self.group], is_fixed, axes=held.get("axes"))}, (factor,))
 
     def with_values(self, values: dict[str, Array]) -> "PoseGraph":

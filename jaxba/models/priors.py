@@ -21,6 +21,7 @@ from jaxba.arrays import Array, namespace, pytree, static, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models import inputs
+from jaxba.models.origin import far_remainders
 from jaxba.models.rig import Rig
 from jaxba.solver.problem import Factor, Slot
 
@@ -61,11 +62,13 @@ class Prior:
     information: Float[Array, "n m"] | Float[Array, "n m m"]
     loss: Loss
     mask: Bool[Array, "n"] | None
+    remainders: Float[Array, "n 3"] | None = None  # what `jit` would round away from positions that are far off
 
     def shifted(self, offset: Float[Array, "3"]) -> "Prior":
         if self.residual.grip is not Grip.PLACE:
             return self
-        return dataclasses.replace(self, data=self.data + offset[..., None, :])
+        data = self.data + offset[..., None, :]
+        return dataclasses.replace(self, data=data, remainders=far_remainders(data))
 
     def factor(self, rig: Rig | None = None) -> Factor:
         slots, residual = [Slot(self.variable, index) for index in self.indices], self.residual
@@ -94,9 +97,10 @@ def _prior(
 ) -> Prior:
     count = len(data)
     checked = tuple(inputs.indices("the indices of a prior", index, count) for index in indices)
-    mask = inputs.row_options((count,), None, None, mask)["mask"]
-    information = inputs.inverse_noise(sigma, covariance, count, size)
-    return Prior(residual, variable, checked, data, information, loss or Squared(), mask)
+    information = inputs.spoilt_unless_boolean(inputs.inverse_noise(sigma, covariance, count, size), mask)
+    mask = inputs.booleans("mask", mask, (count,))
+    remainders = far_remainders(data) if residual.grip is Grip.PLACE else None
+    return Prior(residual, variable, checked, data, information, loss or Squared(), mask, remainders)
 
 
 def _rows(name: str, x: Any, *shape: int) -> Array:

@@ -12,13 +12,14 @@ from jaxba.arrays import Array, is_traced
 from jaxba.geometry import se3
 from jaxba.geometry.groups import GROUPS
 from jaxba.geometry.losses import Cauchy
+from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.diagnostics import counted
 from jaxba.models.fixed import Fixed
 from jaxba.models.local import LocalAdjuster
 from jaxba.models.partition import partition
 from jaxba.models.pose_graph import PoseGraph
 from jaxba.models.scene import Scene
-from jaxba.models.solve import in_frame_of_priors, solve
+from jaxba.models.solve import solve
 from jaxba.solver.result import History, Result, Status
 
 _SIM3 = GROUPS["sim3"]

@@ -5,12 +5,11 @@ import operator
 from typing import Any, Literal, TypeVar
 
 import jax
-import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, is_traced, namespace
+from jaxba.arrays import Array, is_traced
 from jaxba.geometry.losses import Loss, ScaledLoss, Squared
-from jaxba.models.alignment import align_to_priors
+from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
 from jaxba.models.inverse_depth import DepthScene
 from jaxba.models.pose_graph import PoseGraph
@@ -101,14 +100,6 @@ def plan(
     if has_traced_indices(problem):
         raise ValueError("plan needs concrete indices: call it outside jit and vmap")
     return analyze(problem, linear_solver, devices)
-
-
-def in_frame_of_priors(scene: Scene, fixed: Fixed) -> Scene:
-    holds = any(choice is not False for choice in (fixed.poses, fixed.rotations, fixed.points))
-    if holds or not scene.local_priors or namespace(scene, fixed) is not np:
-        return scene
-    measures_size = scene.right_x is not None or scene.measured_depths is not None or (scene.rig and np.any(fixed.rigs))
-    return align_to_priors(scene, rescale=not measures_size)
 
 
 def _problem(model: Any, fixed: Fixed | None) -> Problem:

@@ -1,8 +1,13 @@
-"""Steps for 3D points that are tied to a pose that sees them.
+"""Steps for 3D points that are tied to the nearest pose that sees them, their anchor.
 
-Projection is nearly linear in a point's direction and inverse distance from such a pose, so steps taken there hold
-over a long range. Depth also gets an axis of its own, without which float32 cannot resolve it for far points.
+A point follows its anchor, and its depth gets an axis of its own, without which float32 cannot resolve it for far
+points. Along that axis it moves so that its projections in the other images change linearly, which keeps a long step
+true. How that is depends on its `perspective`: the relative change of its depth in those images, over that of its
+distance from the anchor. This is 1 for a far point, which then steps in inverse distance, and 0 for one that is much
+nearer to its anchor than to the others, which steps in a straight line.
 """
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -18,6 +23,9 @@ from jaxba.solver.problem import Slot
 
 Columns3 = list[Float[Array, "points"]]
 
+# On real scenes, anything from 0.001 to 0.03 does about as well.
+_DEPTH_DAMPING = 0.005
+
 
 def _cross(a: Columns3, b: Columns3) -> Columns3:
     return [a[i - 2] * b[i - 1] - a[i - 1] * b[i - 2] for i in range(3)]
@@ -27,16 +35,22 @@ def _per_point(table: Float[Array, "poses k"], anchors: Slot) -> list[Float[Arra
     return [take(column, jnp.maximum(anchors.index, 0)) for column in lax.optimization_barrier(table.T)]
 
 
-def least_distance(ray: Columns3, anchors: Slot) -> Float[Array, ""]:
-    """How near to a camera a point may be drawn, as a share of the typical distance that the precision can resolve.
-
-    An outlier can pull a point right into a camera's centre, where its residual would be nothing but rounding.
-    """
-    squared = lax.stop_gradient(dot(ray, ray))
+def _typical_distance(ray: Columns3, anchors: Slot) -> Float[Array, ""]:
+    """A power mean, of order -1/2. Points at infinity hardly change it, nor do a few in a camera's centre."""
+    squared = dot(ray, ray)
     counts = (squared > 0) & (anchors.index >= 0)
-    logs, count = collectives.total((jnp.log(jnp.where(counts, squared, 1)).sum(), counts.sum(dtype=squared.dtype)))
-    typical = jnp.exp(logs / jnp.maximum(count, 1) / 2)
-    return (1e-5 if squared.dtype.itemsize == 8 else 1e-3) * typical
+    terms = jnp.where(counts, lax.rsqrt(jnp.sqrt(jnp.where(counts, squared, 1))), 0)
+    total, count = collectives.total((terms.sum(), counts.sum(dtype=squared.dtype)))
+    return (count / jnp.where(total > 0, total, 1)) ** 2
+
+
+def depth_damping(damping: Float[Array, ""], ray: Columns3, anchors: Slot) -> Float[Array, ""]:
+    """Over a row's squared depth, the damping of that depth as a share of the row's information about its point.
+
+    A step's error in a row is the relative change of its depth times the shift of its projection, and a camera's step
+    shifts near points the most. Damping the point itself would not do, since the whole scene can move around it.
+    """
+    return _DEPTH_DAMPING * damping * _typical_distance(ray, anchors) ** 2
 
 
 def ray_axes(points: Float[Array, "points 3"], poses: Float[Array, "poses 3 4"], anchors: Slot) -> list[Columns3]:
@@ -50,14 +64,31 @@ def ray_axes(points: Float[Array, "points 3"], poses: Float[Array, "poses 3 4"],
     return [flat[:3], flat[3:6], flat[6:]]
 
 
+def outward_limit(perspective: Float[Array, "points"]) -> Float[Array, "points"]:
+    """The step along the ray that takes a point to about ten times its distance."""
+    return REACH / jnp.maximum(perspective, 1 - REACH)
+
+
+class Bend(NamedTuple):
+    """What a point's step needs to be right to second order."""
+
+    perspective: Float[Array, "points"]
+    by_translation: Columns3  # the part of the step that answers the cameras' translations
+
+
 def follow(
     points: Float[Array, "points 3"],
     shifts: Float[Array, "points 3"],
     poses: Float[Array, "poses 3 4"],
     pose_steps: Float[Array, "poses 6"],
     anchors: Slot,
+    bend: Bend,
 ) -> Float[Array, "points 3"]:
-    """To first order `points + shifts`, but moved in inverse distance from the anchor, and carried along with it."""
+    """To first order `points + shifts`, but carried along with the anchor.
+
+    The part that answers translations is taken in a straight line, which is exact for it: as a baseline halves, so do
+    the depths. The rest is an angle, and so grows with the depth at which the point ends.
+    """
     turns, slides = (so3.apply(poses[..., :3].mT, part) for part in jnp.split(pose_steps, 2, 1))
     table = jnp.concatenate([se3.center(poses), turns, slides], 1)
     carry = se3.from_parts(so3.exp(-turns), se3.center(se3.retract(poses, pose_steps))).reshape(-1, 12)
@@ -65,11 +96,16 @@ def follow(
     center, turn, slide = columns[:3], columns[3:6], columns[6:9]
 
     ray = [p - c for p, c in zip(jnp.unstack(points, axis=1), center)]
-    shift = [sum(terms) for terms in zip(jnp.unstack(shifts, axis=1), _cross(turn, ray), slide)]
+    straight = [t + s for t, s in zip(bend.by_translation, slide)]
+    angular = [s + r - t for s, r, t in zip(jnp.unstack(shifts, axis=1), _cross(turn, ray), bend.by_translation)]
     squared = dot(ray, ray)
-    outward = dot(shift, ray) / jnp.where(squared > 0, squared, 1)
-    stretch = 1 / (1 - jnp.where(outward < REACH, outward, REACH))
-    shortest = jnp.minimum(least_distance(ray, anchors) / 2 * lax.rsqrt(jnp.where(squared > 0, squared, 1)), 0.9)
-    stretch = jnp.maximum(stretch, shortest)
-    moved = [stretch * (r + s - outward * r) for r, s in zip(ray, shift)]
+    inverse = 1 / jnp.where(squared > 0, squared, 1)
+    straight_out, angular_out, perspective = dot(straight, ray) * inverse, dot(angular, ray) * inverse, bend.perspective
+    limited = jnp.minimum(angular_out, outward_limit(perspective))
+    growth = jnp.maximum(1 + perspective * straight_out, 1 - REACH) / (1 - perspective * limited)
+    stretch = 1 + straight_out + growth * limited
+    # In a camera's centre, a residual would be nothing but rounding.
+    nearest = (1e-6 if squared.dtype.itemsize == 8 else 1e-4) * _typical_distance(ray, anchors)
+    stretch = jnp.maximum(stretch, jnp.clip(nearest * jnp.sqrt(inverse), (1 - REACH) / (1 + abs(limited)), 1))
+    moved = [stretch * (r + a - angular_out * r) + s - straight_out * r for r, a, s in zip(ray, angular, straight)]
     return jnp.stack(together([dot(columns[i : i + 3], moved) + columns[i + 3] for i in (9, 13, 17)]), -1)

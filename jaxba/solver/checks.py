@@ -50,7 +50,10 @@ def _structure_faults(problem: Problem, factor: Factor) -> Iterator[str]:
             yield f"it has rows, but {slot.variable!r} has no values"
         if factor.grid and is_eliminated and rows[1] and count % rows[1]:
             yield f"{slot.variable!r} has {count} values, which is not a multiple of the grid's {rows[1]}"
-    for name in ("weights", "mask"):
+    for name in ("mask", "trusted"):
+        if getattr(factor, name) is not None and getattr(factor, name).dtype != bool:
+            yield f"{name} must hold booleans, got {getattr(factor, name).dtype}"
+    for name in ("weights", "mask", "trusted"):
         if getattr(factor, name) is not None and getattr(factor, name).shape != rows:
             yield f"{name} must have shape {rows}, got {getattr(factor, name).shape}"
     for leaf in jax.tree.leaves((factor.data, factor.information)):

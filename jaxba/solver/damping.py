@@ -1,13 +1,20 @@
 """How the damping follows the outcome of each step."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, first_true, pytree
+from jaxba.arrays import Array, first_true, namespace, pytree
+from jaxba.solver import collectives
+from jaxba.solver.linearize import System
 from jaxba.solver.methods import GaussNewton, Method
+from jaxba.solver.tiles import TiledProblem, Values
+from jaxba.solver.vectors import Vector, to_vector
 
 _MOST = 1e20
 
@@ -22,14 +29,28 @@ class Control:
     rejections: Int[Array, ""]  # in a row
     predicted: Float[Array, ""]  # the decrease that the last step promised
     futile_steps: Int[Array, ""]  # too small to measure, and no smaller than the one before
-    cost: Float[Array, ""]
+    begun: Bool[Array, ""]  # a step has been tried
+    in_float64: Bool[Array, ""]
+    ill_conditioned: Bool[Array, ""]  # a step has run along a direction of very little curvature
 
     @classmethod
-    def initial(cls, damping: Float[Array, ""], dtype: str, stiff: bool = False) -> "Control":
+    def initial(cls, damping: Float[Array, ""], dtype: str, stiff: bool, ill_conditioned: bool) -> "Control":
         """A `stiff` problem, whose weights may differ by many orders, starts with as little floor as float64 allows."""
         number, zero = np.dtype(dtype).type, np.int32(0)
         least = number((1e-14 if stiff else 1e-11) if dtype == "float64" else 5e-7)
-        return cls(damping, least, number(1 / 3), zero, number(np.inf), zero, number(np.inf))
+        flags = np.False_, np.bool_(dtype == "float64"), np.bool_(ill_conditioned)
+        return cls(damping, least, number(1 / 3), zero, number(np.inf), zero, *flags)
+
+    def after(self, earlier: "Control") -> "Control":
+        """Goes on from `earlier`. What rounding needed in another precision says nothing about this one."""
+        xp, same = namespace(self, earlier), self.in_float64 == earlier.in_float64
+        kept = jax.tree.map(lambda new, old: xp.where(same, old, new).astype(new.dtype), self, earlier)
+        return dataclasses.replace(
+            kept,
+            damping=xp.where(same, earlier.damping, xp.minimum(earlier.damping, 1)).astype(self.damping.dtype),
+            begun=earlier.begun,
+            ill_conditioned=self.ill_conditioned | earlier.ill_conditioned,
+        )
 
     def hiding(self, method: Method) -> Float[Array, ""]:
         """By how much the damping may understate the gain along a weak direction."""
@@ -43,7 +64,7 @@ class Outcome(NamedTuple):
     predicted: Float[Array, ""]
     negligible: Bool[Array, ""]
     unmeasurable: Bool[Array, ""]
-    cost: Float[Array, ""]
+    ill_conditioned: Bool[Array, ""]
 
 
 def adapt(control: Control, method: Method, outcome: Outcome) -> tuple[Control, Bool[Array, ""]]:
@@ -70,6 +91,38 @@ def adapt(control: Control, method: Method, outcome: Outcome) -> tuple[Control, 
         rejections=jnp.where(outcome.accepted, 0, control.rejections + 1),
         predicted=outcome.predicted,
         futile_steps=control.futile_steps + futile.astype(np.int32),
-        cost=outcome.cost,
+        begun=jnp.array(True),
+        in_float64=control.in_float64,
+        ill_conditioned=control.ill_conditioned | outcome.ill_conditioned,
     )
     return adapted, stalled
+
+
+def clamped_diagonal(problem: TiledProblem, system: System, values: Values, cost: Float[Array, ""]) -> Vector:
+    """What the damping multiplies: the Hessian's diagonal, but no less than a floor.
+
+    An axis that hardly matters where the values are now, such as a camera's distance from points on its optical axis,
+    would otherwise be free to jump by any amount. The floor charges a value its share of the cost for a step as large
+    as the values themselves, so it does not depend on units. Points that have limits of their own need none.
+    """
+    floors = {}
+    for name, variable in problem.variables.items():
+        sizes = variable.magnitudes(values[name])
+        size = collectives.largest(lax.stop_gradient(jnp.where(jnp.isfinite(sizes), sizes, 0).max(0, initial=0)))
+        size = jnp.maximum(size, 1) if variable.manifold.dof is None else jnp.where(size > 0, size, 1)
+        count = collectives.total(len(variable)) if variable.eliminate else len(variable)
+        # As a power of two it is constant nearby, which keeps the derivative of unrolled steps exact.
+        floor = jnp.exp2(jnp.floor(jnp.log2(lax.stop_gradient(cost / jnp.maximum(count, 1) / size**2))))
+        floors[name] = jnp.broadcast_to(floor[None], sizes.shape)
+    clamped = jax.tree.map(jnp.maximum, system.diagonal, to_vector(problem, floors))
+    return clamped if system.limit is None else Vector(clamped.reduced, system.diagonal.eliminated)
+
+
+def gain_behind_clamp(system: System, clamped: Vector) -> Float[Array, ""]:
+    """The most that one axis could gain by itself, among those that the floor holds back."""
+
+    def most(gradient: Array, diagonal: Array, clamped: Array, free: Array) -> Array:
+        return jnp.where(free & (clamped > diagonal), gradient**2 / diagonal / 2, 0).max(initial=0)
+
+    gains = jax.tree.map(most, system.gradient, system.diagonal, clamped, system.free)
+    return collectives.largest(jnp.stack(jax.tree.leaves(gains)).max())

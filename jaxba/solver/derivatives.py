@@ -28,6 +28,7 @@ class RowModel:
     variables: list[Variable]
     values: list[Array]
     row: Row
+    depth_damping: Float[Array, ""] | None = None
 
     @property
     def ranges(self) -> list[slice]:
@@ -41,9 +42,12 @@ class RowModel:
     def zero(self) -> Float[Array, "c+e"]:
         return jnp.zeros(sum(variable.width for variable in self.variables), self.values[0].dtype)
 
-    def moved(self, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
+    def _call_moved(self, function: Any, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
         slots = zip(self.variables, self.values, self.ranges)
-        return self.row.call(self.function, [v.retract_one(x, step[axes]) for v, x, axes in slots])
+        return self.row.call(function, [v.retract_one(x, step[axes]) for v, x, axes in slots])
+
+    def moved(self, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
+        return self._call_moved(self.function, step)
 
     @functools.cached_property
     def residual(self) -> Float[Array, "m"]:
@@ -68,10 +72,32 @@ class RowModel:
         """The gradient with this model's Jacobian and weight, but the residual at other values."""
         return jax.vjp(self.moved, self.zero)[1](self.weigh(self.row.call(self.function, values)))[0]
 
+    def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
+        return self._call_moved(self.depth, step)[:1]
+
+    @functools.cached_property
+    def _depth_stiffness(self) -> Float[Array, ""]:
+        across = self.jacobian[:, self.reduced_size :]
+        return self.depth_damping * (across * self.weigh(across)).sum() / self._moved_depth(self.zero)[0] ** 2
+
+    def _model(self, step: Float[Array, "c+e"]) -> Float[Array, "M"]:
+        """What the Gauss-Newton Hessian is made of: the residual, then the depth if that is damped."""
+        moved = self.moved(step)
+        return moved if self.depth_damping is None else jnp.concatenate([moved, self._moved_depth(step)])
+
+    def _weigh_model(self, x: Float[Array, "M ..."]) -> Float[Array, "M ..."]:
+        if self.depth_damping is None:
+            return self.weigh(x)
+        return jnp.concatenate([self.weigh(x[:-1]), self._depth_stiffness * x[-1:]])
+
+    @functools.cached_property
+    def _model_jacobian(self) -> Float[Array, "M c+e"]:
+        return self.jacobian if self.depth_damping is None else jax.jacfwd(self._model)(self.zero)
+
     def hessian_times(self, step: Float[Array, "c+e"], curvature: Array | None) -> Float[Array, "c+e"]:
         """The product without the Jacobian, which takes fewer operations than to load it would."""
-        change = jax.jvp(self.moved, (self.zero,), (step,))[1]
-        product = jax.vjp(self.moved, self.zero)[1](self.weigh(change))[0]
+        change = jax.jvp(self._model, (self.zero,), (step,))[1]
+        product = jax.vjp(self._model, self.zero)[1](self._weigh_model(change))[0]
         if curvature is None:
             return product
 
@@ -81,40 +107,41 @@ class RowModel:
 
         return product + curvature * (jax.jvp(jax.grad(cost), (self.zero,), (step,))[1] - product)
 
-    def first_terms(
-        self, axes: Float[Array, "e e"] | None, curvature: Array | None, nearest: Float[Array, ""] | None
-    ) -> Float[Array, "terms"]:
+    def first_terms(self, axes: Float[Array, "e e"] | None, curvature: Array | None) -> Float[Array, "terms"]:
         """The gradient and the Gauss-Newton diagonal of the reduced axes, then the gradient and the Hessian's lower
         triangle for the eliminated ones, along the rows of `axes`. With `curvature`, their diagonal follows.
-        With `nearest`, the last term is 1 if the depth is less than that."""
-        c, size = self.reduced_size, len(self.zero)
+        With `axes` and a depth, the last term is the depth's relative change along the last axis, times the diagonal.
+        """
+        c, size, m = self.reduced_size, len(self.zero), len(self.residual)
+        anchored = axes is not None
         axes = jnp.eye(size - c, dtype=self.zero.dtype) if axes is None else axes
-        jacobian = jnp.concatenate([self.jacobian[:, :c], self.jacobian[:, c:] @ axes.T], 1)
-        weighted = self.weigh(jacobian)
+        jacobian = jnp.concatenate([self._model_jacobian[:, :c], self._model_jacobian[:, c:] @ axes.T], 1)
+        weighted = self._weigh_model(jacobian)
         block = jacobian[:, c:].T @ weighted[:, c:]
+        steps = jnp.pad(axes, ((0, 0), (c, 0)))
         if curvature is not None and block.size:
-            steps = jnp.pad(axes, ((0, 0), (c, 0)))
             block = steps @ jax.vmap(lambda step: self.hessian_times(step, curvature))(steps).T
-        gradient, diagonal = self.weigh(self.residual) @ jacobian, (jacobian * weighted).sum(0)
+        gradient, diagonal = self.weigh(self.residual) @ jacobian[:m], (jacobian * weighted)[:m].sum(0)
         triangle = [block[i, : i + 1] for i in range(len(block))]
         terms = [gradient[:c], diagonal[:c], gradient[c:], *triangle, diagonal[size if curvature is None else c :]]
-        if self.depth and nearest is not None:
-            terms.append((abs(self.row.call(self.depth, self.values)[:1]) < nearest).astype(nearest.dtype))
+        if anchored and self.depth:
+            depth, change = jax.jvp(self._moved_depth, (self.zero,), (steps[-1],))
+            terms += [diagonal[-1:] * change / depth, diagonal[-1:]]
         return jnp.concatenate(terms)
 
     def coupling(self, root: Float[Array, "e e"]) -> Float[Array, "c e"]:
         """E, such that the row's share of W C^-1 W^T is E E^T, where C^-1 = root^T root."""
-        c = self.reduced_size
-        return self.jacobian[:, :c].T @ self.weigh(self.jacobian[:, c:] @ root.T)
+        c, jacobian = self.reduced_size, self._model_jacobian
+        return jacobian[:, :c].T @ self._weigh_model(jacobian[:, c:] @ root.T)
 
-    def block_root(self, root: Float[Array, "e e"] | None) -> Float[Array, "m c"]:
+    def block_root(self, root: Float[Array, "e e"] | None) -> Float[Array, "M c"]:
         """F, such that F^T F is the row's reduced block, less its own E E^T if `root` is given."""
-        c = self.reduced_size
-        middle = self.weigh(jnp.eye(len(self.residual), dtype=self.zero.dtype))
+        c, jacobian = self.reduced_size, self._model_jacobian
+        middle = self._weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
         if root is not None:
-            absorbed = self.weigh(self.jacobian[:, c:] @ root.T)
+            absorbed = self._weigh_model(jacobian[:, c:] @ root.T)
             middle -= absorbed @ absorbed.T
-        return _upper_root(middle) @ self.jacobian[:, :c]
+        return _upper_root(middle) @ jacobian[:, :c]
 
 
 def step_ranges(variables: list[Variable]) -> list[slice]:

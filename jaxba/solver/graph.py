@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array
 from jaxba.solver import collectives
@@ -25,6 +25,23 @@ def observers(problem: TiledProblem, name: str, labels: Int[Array, "n"]) -> Int[
             per_tile = take(labels, _indices(factor, name)[0])
             found = jnp.maximum(found, factor.row_index.max(jnp.where(factor.active(), per_tile[:, None], -1)))
     return found
+
+
+def nearest_observers(
+    problem: TiledProblem, name: str, centers: Float[Array, "n 3"], points: Float[Array, "eliminated 3"]
+) -> Int[Array, "eliminated"]:
+    """For each point, about the nearest of the values of `name` that share a row with it, or -1."""
+    found, index_mask = jnp.full(len(points), -1, np.int32), (1 << len(centers).bit_length()) - 1
+    for factor in problem.factors:
+        if factor.row_index and name in factor.names:
+            index = _indices(factor, name)[0]
+            offsets = zip(jnp.unstack(points, axis=1), jnp.unstack(take(centers, index), axis=1))
+            squared = sum((factor.row_index.take(p) - c[:, None]) ** 2 for p, c in offsets)
+            # Positive floats order as their bits do, so one maximum finds the least distance and carries its index.
+            nearness = lax.bitcast_convert_type(abs(1 / jnp.asarray(squared, np.float32)), np.int32)
+            keys = (nearness & ~index_mask) | index[:, None]
+            found = jnp.maximum(found, factor.row_index.max(jnp.where(factor.active(), keys, -1)))
+    return jnp.where(found >= 0, found & index_mask, -1)
 
 
 def components(problem: TiledProblem, name: str, observed: Bool[Array, "n"]) -> Int[Array, "n"]:

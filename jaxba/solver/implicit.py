@@ -15,36 +15,49 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.flatten_util import ravel_pytree
 
-from jaxba.arrays import Array, exact_products, first_true, gate_gradient, has_x64, in_precision, pytree
+from jaxba.arrays import Array, cast_floats, exact_products, first_true, gate_gradient
 from jaxba.solver import collectives
 from jaxba.solver.cost import evaluate
-from jaxba.solver.linear import Hessian, LinearSolver
+from jaxba.solver.hessian import Hessian
 from jaxba.solver.linearize import gradient
-from jaxba.solver.loop import minimize
 from jaxba.solver.result import GradientStatus, Result, Status
+from jaxba.solver.stages import minimize_in_stages
 from jaxba.solver.step import Settings
 from jaxba.solver.tiles import TiledProblem, Values
+from jaxba.solver.tuning import tuning
 from jaxba.solver.vectors import Vector, from_vector
 
 
 @jax.custom_jvp
 @exact_products
-def minimize_implicitly(problem: TiledProblem, settings: Settings) -> Result[Values]:
-    return in_precision(settings.precision, minimize, problem, settings)
+def minimize_implicitly(problem: TiledProblem, stages: tuple[Settings, ...]) -> Result[Values]:
+    return minimize_in_stages(problem, stages)[0]
+
+
+@jax.custom_jvp
+def _constant(tree: Any) -> Any:
+    """What the derivative rule holds constant. A second derivative would need it to vary, and come out as zero."""
+    return tree
+
+
+@_constant.defjvp
+def _constant_jvp(primals: Any, tangents: Any) -> Any:
+    raise NotImplementedError("a solve has no implicit second derivative; gradient=jaxba.Unrolled(steps) has one")
 
 
 @functools.partial(minimize_implicitly.defjvp, symbolic_zeros=True)
 @exact_products
 def _minimize_jvp(primals: Any, tangents: Any) -> Any:
-    problem, settings = primals
-    # A small change in cost does not make the gradient zero, least of all with a robust loss.
-    result = in_precision(
-        settings.precision,
-        minimize,
-        *lax.stop_gradient((problem, dataclasses.replace(settings, polish=jnp.ones_like(settings.polish)))),
+    problem, (*rough, last) = _constant(primals)
+    # A small change in cost does not make the gradient zero, least of all with a robust loss. Most steps are then
+    # taken in the last stage, so the first is not worth compiling unless it is much faster.
+    last = dataclasses.replace(last, polish=jnp.ones_like(last.polish))
+    result, remainders = minimize_in_stages(problem, (last,) if tuning().cheap_float64 else (*rough, last))
+    at = cast_floats(
+        (problem.with_gauge_held().with_values(result.solution), remainders),
+        jax.dtypes.canonicalize_dtype(last.precision),
     )
-    at = lax.stop_gradient((problem.with_gauge_held(), result.solution, settings.linear_solver))
-    hessian: Any = _WideHessian(*at) if settings.precision == "float64" and not has_x64() else Hessian.at(*at)
+    hessian = Hessian(*at, last.linear_solver, result.control.ill_conditioned, last.precision)
 
     # Only what is perturbed is differentiated, so that a gradient for the weights costs nothing for the poses.
     leaves, structure = jax.tree.flatten(problem)
@@ -60,26 +73,10 @@ def _minimize_jvp(primals: Any, tangents: Any) -> Any:
     faults = {
         GradientStatus.ZERO: ~result.usable,
         GradientStatus.NOT_CONVERGED: result.status_code > int(Status.PRECISION_LIMIT),
-        GradientStatus.NOT_POSITIVE: ~hessian.is_positive(),
     }
-    code = first_true([(holds, int(fault)) for fault, holds in faults.items()], int(GradientStatus.EXACT))
+    code = first_true([(holds, int(fault)) for fault, holds in faults.items()], hessian.status())
     result = dataclasses.replace(result, gradient_code=code.astype(np.int32))
     return result, dataclasses.replace(zero_from_primal(result, symbolic_zeros=True), **derivatives)
-
-
-@pytree
-class _WideHessian:
-    """A float64 Hessian in a 32-bit program, where its arrays cannot be kept: each use builds it anew."""
-
-    problem: TiledProblem
-    values: Values
-    solver: LinearSolver
-
-    def solve(self, b: Vector) -> Any:
-        return in_precision("float64", lambda at, b: Hessian.at(*at).solve(b), tuple(vars(self).values()), b)
-
-    def is_positive(self) -> Array:
-        return in_precision("float64", lambda *at: Hessian.at(*at).is_positive(), *vars(self).values())
 
 
 def _follow_minimum(problem: TiledProblem, solution: Values, hessian: Hessian) -> dict[str, Any]:
@@ -117,7 +114,7 @@ def _newton_step_jvp(primals: Any, tangents: Any) -> Any:
     def solve(_: Any, flat: Array) -> Array:
         # Summing the devices' shares in here keeps the map symmetric: a cotangent comes in shares too.
         b = unravel(flat)
-        return ravel_pytree(hessian.solve(Vector(collectives.total(b.reduced), b.eliminated))[0])[0]
+        return ravel_pytree(hessian.solve(Vector(collectives.total(b.reduced), b.eliminated)))[0]
 
     # H is held constant, so the product that would differentiate it is never called.
     return _newton_step(hessian, pull), unravel(-lax.custom_linear_solve(lambda x: x, flat, solve, symmetric=True))

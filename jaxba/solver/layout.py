@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, is_traced, pytree, static
+from jaxba.arrays import Array, has_x64, is_traced, namespace, pytree, static
 from jaxba.solver.tuning import tuning
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -47,6 +47,16 @@ def tile_size(rows: int, groups: int) -> int:
     return int(np.clip(2 ** round(math.log2(max(rows / groups / 8, 1))), 16, tuning().largest_tile))
 
 
+def stable_order(keys: Int[Array, "n"], key_count: int) -> Int[Array, "n"]:
+    """The places of keys, from 0 to `key_count` - 1, in sorted order."""
+    count, fits = len(keys), len(keys) * key_count < 2**32
+    if is_traced(keys) and (fits or has_x64()):  # XLA sorts one array several times faster than two
+        number = np.uint32 if fits else np.uint64
+        packed = keys.astype(number) * number(count) + jnp.arange(count, dtype=number)
+        return (jnp.sort(packed, stable=False) % number(count)).astype(np.int32)
+    return namespace(keys).argsort(keys, stable=True).astype(np.int32)
+
+
 def arrange(groups: Int[Array, "rows"], group_count: int) -> Layout:
     """Sorts rows into tiles: on the host if `groups` is concrete. The shape does not depend on their values."""
     xp: Any = jnp if is_traced(groups) else np
@@ -54,11 +64,7 @@ def arrange(groups: Int[Array, "rows"], group_count: int) -> Layout:
     tiles = (count + group_count * (size - 1)) // size
     # NumPy sorts 16-bit keys by radix, in linear time.
     keys = xp.clip(xp.asarray(groups), 0, group_count - 1).astype(np.uint16 if group_count < 2**16 else np.int32)
-    if xp is jnp and count * group_count < 2**32:  # XLA sorts one array several times faster than two
-        packed = keys.astype(np.uint32) * np.uint32(count) + jnp.arange(count, dtype=np.uint32)
-        order = (jnp.sort(packed, stable=False) % np.uint32(count)).astype(np.int32)
-    else:
-        order = xp.argsort(keys, stable=True).astype(np.int32)
+    order = stable_order(keys, group_count)
     bounds = xp.searchsorted(keys[order], xp.arange(group_count + 1, dtype=keys.dtype)).astype(np.int32)
     tile_counts = (xp.diff(bounds) + size - 1) // size
     tile_ends = xp.cumsum(tile_counts)

@@ -4,15 +4,13 @@ import operator
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxba.arrays import Array, pytree, static
-from jaxba.solver import collectives
-from jaxba.solver.anchors import least_distance, ray_axes
+from jaxba.solver import anchors, collectives
 from jaxba.solver.derivatives import RowModel
 from jaxba.solver.kernels import together
 from jaxba.solver.layout import add_at, dot
-from jaxba.solver.manifolds import REACH
 from jaxba.solver.parts import Part, PerValue, lower_triangle
 from jaxba.solver.scalarize import shared
 from jaxba.solver.tiles import TiledProblem, Values
@@ -29,7 +27,7 @@ class System:
     parts: list[Part]  # those with reduced unknowns
     eliminated: dict[tuple[int, int], Float[Array, "n"]]  # the lower triangle of each diagonal block
     limit: Float[Array, "n"] | None  # on the last axis of the eliminated step
-    cornered: Bool[Array, "n"] | None  # so near a camera that they may come no nearer
+    perspective: Float[Array, "n"] | None  # of anchored points: see `anchors`
     axes: list[list[Float[Array, "n"]]] | None
     shapes: tuple[tuple[str, tuple[int, int]], ...] = static()  # the count and width of each reduced variable, in order
 
@@ -46,8 +44,18 @@ class System:
         return Vector(step.reduced, self.from_axes(jax.lax.optimization_barrier(together(step.eliminated))))
 
 
-def linearize(problem: TiledProblem, values: Values, curvature: Float[Array, ""] | None = None) -> System:
-    """The Gauss-Newton model. With `curvature`, that share of the rest of the true Hessian is added: 1 is exact."""
+def linearize(
+    problem: TiledProblem,
+    values: Values,
+    curvature: Float[Array, ""] | None = None,
+    damping: Float[Array, ""] | None = None,
+) -> System:
+    """The Gauss-Newton model.
+
+    Args:
+        curvature: This share of the rest of the true Hessian is added: 1 is exact.
+        damping: Levenberg-Marquardt's. The model then damps the depths of anchored points, the more the nearer.
+    """
     dtype = next(iter(values.values())).dtype
     starts, size = offsets(problem)
     variable = problem.variables[problem.eliminated] if problem.eliminated else None
@@ -55,26 +63,30 @@ def linearize(problem: TiledProblem, values: Values, curvature: Float[Array, ""]
     pairs = lower_triangle(width)
     reduced = jnp.zeros((size, 2), dtype)
     eliminated = [jnp.zeros(count, dtype)] * (width + len(pairs) + (curvature is not None) * width)
-    axes = limit = cornered = near = None
+    along_rays = [jnp.zeros(count, dtype)] * 2
+    axes = limit = perspective = depth_damping = None
     if problem.eliminated and variable is not None and variable.anchors:
-        axes = ray_axes(values[problem.eliminated], values[variable.anchors.variable], variable.anchors)
-        limit, near = jnp.asarray(REACH, dtype), shared(least_distance(axes[-1], variable.anchors))
+        axes = anchors.ray_axes(values[problem.eliminated], values[variable.anchors.variable], variable.anchors)
+        depth_damping = None if damping is None else anchors.depth_damping(damping, axes[-1], variable.anchors)
     elif problem.eliminated and variable is not None and variable.manifold.limit and variable.axes is None:
         limit = jax.vmap(variable.manifold.limit)(values[problem.eliminated])
 
-    parts = [Part.at(problem, number, values, curvature) for number in range(len(problem.factors))]
+    parts = [Part.at(problem, number, values, curvature, depth_damping) for number in range(len(problem.factors))]
     row_axes = axes and PerValue(jax.tree.leaves(axes), (width, width))
     for part in (part for part in parts if part.c + part.e):
-        nearest = near if part.e and part.factor.depth else None
-        terms = operator.methodcaller("map", RowModel.first_terms, row_axes, jax.tree.map(shared, curvature), nearest)
-        count = len(eliminated) + (nearest is not None) if part.e else 0
-        by_group, by_value = part.sum(terms, count)
+        has_depth = bool(axes and part.e and part.factor.depth)
+        terms = operator.methodcaller("map", RowModel.first_terms, row_axes, jax.tree.map(shared, curvature))
+        by_group, by_value = part.sum(terms, len(eliminated) + 2 * has_depth if part.e else 0)
         if part.c:
             reduced += add_at(size, part.columns, by_group.reshape(-1, 2, part.c).mT)
         if part.e:
             eliminated = [total + term for total, term in zip(eliminated, by_value)]
-        if nearest is not None:
-            cornered = (by_value[-1] > 0) | (False if cornered is None else cornered)
+        if has_depth:
+            along_rays = [total + term for total, term in zip(along_rays, by_value[-2:])]
+    if axes:
+        known = along_rays[1] > 0
+        perspective = jnp.clip(jnp.where(known, along_rays[0] / jnp.where(known, along_rays[1], 1), 1), 0, 1)
+        limit = anchors.outward_limit(perspective)
 
     reduced, blocks = collectives.total(reduced), dict(zip(pairs, eliminated[width:]))
     diagonals = Vector(reduced[:, 1], eliminated[width + len(pairs) :] or [blocks[i, i] for i in range(width)])
@@ -82,7 +94,8 @@ def linearize(problem: TiledProblem, values: Values, curvature: Float[Array, ""]
     free = jax.tree.map(lambda is_unfixed, d: is_unfixed & (d > 0), unfixed, diagonals)
     gradients = Vector(reduced[:, 0], eliminated[:width])
     shapes = tuple((name, (len(v), v.width)) for name in starts if (v := problem.variables[name]).width)
-    return System(gradients, diagonals, free, [part for part in parts if part.c], blocks, limit, cornered, axes, shapes)
+    parts = [part for part in parts if part.c]
+    return System(gradients, diagonals, free, parts, blocks, limit, perspective, axes, shapes)
 
 
 def gradient(problem: TiledProblem, values: Values) -> Vector:

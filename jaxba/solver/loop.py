@@ -11,9 +11,8 @@ from jax import lax
 from jaxba.arrays import Array, gate_gradient
 from jaxba.solver.cost import evaluate
 from jaxba.solver.linear import solve_linear
-from jaxba.solver.linearize import linearize
 from jaxba.solver.result import GradientStatus, History, Result
-from jaxba.solver.step import RUNNING, Settings, State, iterate, start
+from jaxba.solver.step import RUNNING, Settings, State, iterate, model_at, start
 from jaxba.solver.tiles import TiledProblem, Values
 
 
@@ -25,7 +24,7 @@ def minimize(problem: TiledProblem, settings: Settings) -> Result[Values]:
         return (carry[0].status == RUNNING) & (carry[0].iterations < settings.max_iterations)
 
     def linearize_and_step(carry: tuple[State, History]) -> tuple[State, History]:
-        system, iterations = linearize(problem, carry[0].values), carry[0].iterations
+        system, iterations = model_at(problem, carry[0], settings), carry[0].iterations
 
         def not_yet_accepted(carry: tuple[State, History]) -> Array:
             return running(carry) & ((carry[0].iterations == iterations) | (carry[0].control.rejections > 0))
@@ -39,7 +38,7 @@ def minimize(problem: TiledProblem, settings: Settings) -> Result[Values]:
     first = start(problem, settings)
     carry = first, _empty_history(first, settings.capacity)
     if problem.guess:
-        resumed = jnp.isfinite(settings.control.cost)
+        resumed = settings.control.begun
         carry = lax.cond(running(carry) & ~resumed, _with_guess, lambda *x: x[2], problem, settings, first), carry[1]
     return _result(first, *lax.while_loop(running, linearize_and_step, carry))
 
@@ -65,7 +64,7 @@ def unroll(problem: TiledProblem, settings: Settings, steps: int) -> Result[Valu
         return dataclasses.replace(state, evaluation=dataclasses.replace(state.evaluation, **attached))
 
     def step(carry: tuple[State, History], _: Any) -> tuple[tuple[State, History], None]:
-        state = iterate(problem, linearize(problem, carry[0].values), carry[0], settings)
+        state = iterate(problem, model_at(problem, carry[0], settings), carry[0], settings)
         state = jax.tree.map(lambda new, old: jnp.where(usable, new, old), state, carry[0])
         return (state, _record(carry[1], lax.stop_gradient(state))), None
 

@@ -58,11 +58,19 @@ class Part:
     values: list[Columns]
     columns: Int[Array, "groups c"]  # places in the reduced vector
     curvature: Float[Array, ""] | None
+    depth_damping: Float[Array, ""] | None
     differentiable: bool = static()
     number: int = static()  # among the problem's factors
 
     @classmethod
-    def at(cls, problem: TiledProblem, number: int, values: Values, curvature: Array | None = None) -> "Part":
+    def at(
+        cls,
+        problem: TiledProblem,
+        number: int,
+        values: Values,
+        curvature: Array | None = None,
+        depth_damping: Array | None = None,
+    ) -> "Part":
         factor = problem.factors[number]
         variables = [problem.variables[name] for name in factor.names]
         starts, _ = offsets(problem)
@@ -72,7 +80,8 @@ class Part:
             if not isinstance(index, RowIndex)
         ]
         places = jnp.concatenate(columns, 1) if columns else jnp.zeros((0, 0), np.int32)
-        return cls(factor, variables, factor.gather(values), places, curvature, problem.differentiable, number)
+        hessian = curvature, depth_damping if factor.depth and factor.row_index else None
+        return cls(factor, variables, factor.gather(values), places, *hessian, problem.differentiable, number)
 
     @property
     def c(self) -> int:
@@ -95,15 +104,17 @@ class Part:
     def map(self, method: Callable[..., Any], *arguments: Any) -> Rows:
         """Evaluates a method of `RowModel` on all rows."""
 
-        def function(row: Row, values: list[Array], *arguments: Any) -> Any:
-            return method(RowModel(self.factor.residual, self.factor.depth, self.variables, values, row), *arguments)
+        def function(row: Row, values: list[Array], damping: Array | None, *arguments: Any) -> Any:
+            model = RowModel(self.factor.residual, self.factor.depth, self.variables, values, row, damping)
+            return method(model, *arguments)
 
         def spread(x: Any) -> Any:
             if isinstance(x, PerValue):
                 return Columns([self.row_index.take(column) for column in x.columns], x.shape) if self.e else None
             return tile_columns(self.factor.to_tiles(x.table)) if isinstance(x, PerGroup) else x
 
-        return self.factor.map(function, self.values, *map(spread, arguments), differentiable=self.differentiable)
+        columns = self.values, jax.tree.map(shared, self.depth_damping), *map(spread, arguments)
+        return self.factor.map(function, *columns, differentiable=self.differentiable)
 
     def sum(
         self, terms: Callable[["Part"], Rows], eliminated: int = 0
@@ -139,15 +150,14 @@ class Part:
         def cut(x: Array, axis: int = -2) -> Array:
             return lax.dynamic_slice_in_dim(x, start, size, axis % x.ndim, allow_negative_indices=False)
 
-        row = factor.row
-        data, weight, information, values = jax.tree.map(cut, (row.data, row.weight, row.information, self.values))
+        per_row, values = jax.tree.map(cut, (factor.row.per_row, self.values))
         factor = dataclasses.replace(
             factor,
             indices=tuple(
                 dataclasses.replace(x, index=cut(x.index, 0)) if isinstance(x, RowIndex) else x for x in factor.indices
             ),
             tile_groups=numbers if factor.tile_groups is None else cut(factor.tile_groups, 0),
-            row=dataclasses.replace(row, data=data, weight=weight, information=information),
+            row=dataclasses.replace(factor.row, **per_row),
             valid=cut(factor.valid) & (numbers >= number * size)[:, None],
         )
         return dataclasses.replace(self, factor=factor, values=values)

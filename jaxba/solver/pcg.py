@@ -25,6 +25,7 @@ class Report(NamedTuple):
     iterations: Int[Array, ""]
     positive: Bool[Array, ""]  # no direction of negative curvature was met
     memory: Memory | None = None
+    finished: Bool[Array, ""] = np.True_  # it did not run into the limit on iterations
 
 
 def block_preconditioner(reduced: Reduced) -> Partial:
@@ -101,16 +102,18 @@ def conjugate_gradient(
     slack: Float[Array, "reduced"] | None = None,
     memory: Memory | None = None,
     limit: Array | None = None,
+    least_gain: Array = 0.1,
 ) -> tuple[Float[Array, "reduced"], Report]:
     """Runs until the residual has shrunk by `tolerance`, or a direction has negative curvature.
 
     Args:
-        enough: Once x^T b exceeds this, also stop when an iteration adds little to it (Nash and Sofer's rule).
+        enough: Once x^T b exceeds this, also stop when the gain of an iteration, times their number, is less than
+            `least_gain` of it (Nash and Sofer's rule).
         slack: For a matrix with a null space: the diagonal that bounds the negative curvature that is only noise.
         memory: Where to record the search directions.
         limit: The most iterations.
     """
-    limit = min(4 * b.shape[0] + 20, 2000) if limit is None else limit
+    limit = min(4 * b.shape[0] + 20, 10_000) if limit is None else limit
 
     @jax.named_scope("pcg_step")
     def step(state: _State) -> _State:
@@ -122,7 +125,7 @@ def conjugate_gradient(
         z = collectives.average(precondition(residual))
         size, added, iterations = (residual * z).sum(), length * state.size, state.report.iterations + 1
         gain = state.gain + added
-        stagnant = (gain > enough) & (iterations.astype(b.dtype) * added < 0.1 * gain)
+        stagnant = (gain > enough) & (iterations.astype(b.dtype) * added < least_gain * gain)
         best = state.best
         if slack is not None:  # once only rounding is left in the residual, x runs off along the null space
             best = jnp.where(size < best[1], x, best[0]), jnp.fmin(size, best[1])
@@ -130,7 +133,9 @@ def conjugate_gradient(
         go_on = positive & ~stagnant & (size > tolerance**2 * initial_size) & (iterations < limit)
         memory = state.report.memory and state.report.memory.add(state.direction, product, curvature)
         direction = z + size / state.size * state.direction
-        return _State(x, residual, direction, size, gain, best, Report(iterations, positive, memory), go_on)
+        return _State(
+            x, residual, direction, size, gain, best, Report(iterations, positive, memory, iterations < limit), go_on
+        )
 
     zero, z = jnp.zeros_like(b), collectives.average(precondition(b))
     initial_size = (b * z).sum()

@@ -1,5 +1,6 @@
 """The analysis of a problem's graph: its layout, and the linear solver and precision that suit it."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -7,6 +8,7 @@ from jaxtyping import Int
 
 from jaxba.arrays import Array, is_traced, pytree, static
 from jaxba.solver.layout import Layout, arrange
+from jaxba.solver.linear import LinearSolver
 from jaxba.solver.problem import Factor, Problem, group_count
 from jaxba.solver.sparse import structure as sparse
 from jaxba.solver.split import Devices, Split, mesh_of
@@ -16,15 +18,17 @@ from jaxba.solver.tuning import tuning
 _LONG = 8
 # Beyond this many nanoseconds a row to form and factor S, PCG is faster even on a long graph.
 _SPARSE_TIME = 20_000
-# The sizes at which a graph that the host cannot see is tested on the device for being a sequence.
-_GUESSED_GROUPS, _GUESSED_ROWS = range(101, 10_001), 2_000_000
+# The sizes up to which a program sets aside room for a dense factor, or else a banded one, in case PCG is too weak.
+_DENSE_UNKNOWNS, _DENSE_ROWS = 3000, 8_000_000
+_BAND_GROUPS, _BAND_ROWS = 10_000, 2_000_000
 
 
 @pytree
 class Plan:
     """What the host has worked out about a graph. It holds for any values, weights and masks on the same indices.
 
-    Errors bend a `long` graph slowly as a whole, which float32 and loose PCG both miss.
+    A `long` graph is sure to be ill-conditioned, so its solve starts with the solver that it would end with. That only
+    saves time: the loop measures the conditioning of every other graph.
     """
 
     layouts: tuple[Layout | None, ...]
@@ -52,7 +56,7 @@ def has_traced_indices(problem: Problem) -> bool:
     return is_traced([(factor.slots, factor.groups) for factor in problem.factors])
 
 
-def analyze(problem: Problem, linear_solver: str = "auto", devices: Devices | None = None) -> Plan:
+def analyze(problem: Problem, linear_solver: str = "auto", devices: Devices | None = None, long: bool = False) -> Plan:
     traced, split = has_traced_indices(problem), None
     whole = layouts = lay_out(problem)
     if devices is not None:
@@ -62,7 +66,7 @@ def analyze(problem: Problem, linear_solver: str = "auto", devices: Devices | No
             )
         split = Split.of(problem, mesh_of(devices))
         layouts = split.layouts(problem, whole)
-    long, structure = any(_is_long(problem, factor) for factor in problem.factors), None
+    long, structure = long or any(_is_long(problem, factor) for factor in problem.factors), None
     worthwhile = linear_solver == "auto" and long and not _dense_is_cheap(problem, 1)
     if not traced and (worthwhile or linear_solver == "sparse"):
         most_time = 1e9 + _SPARSE_TIME * row_count(problem) * (1 if problem.eliminated else 20)
@@ -72,18 +76,19 @@ def analyze(problem: Problem, linear_solver: str = "auto", devices: Devices | No
     return Plan(layouts, structure, long, split)
 
 
-def guessed_structure(problem: Problem) -> sparse.Structure | None:
-    """For traced indices that may turn out to be a long sequence."""
-    grouped = [factor for factor in problem.factors if factor.groups is not None]
-    if (
-        not has_traced_indices(problem)
-        or len(grouped) != 1
-        or not problem.eliminated
-        or row_count(problem) > _GUESSED_ROWS
-    ):
+def stronger_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
+    """What PCG can fall back on in a program that knows no more of the graph than its sizes."""
+    if reduced_unknowns(problem) <= _DENSE_UNKNOWNS and row_count(problem) <= _DENSE_ROWS:
+        return LinearSolver("dense")
+    coupling = [f for f in problem.factors if f.slots[1:] and any(s.variable == problem.eliminated for s in f.slots)]
+    if len(coupling) != 1 or plan.split or not problem.variables[str(problem.eliminated)].width:
         return None
-    fits = group_count(problem, grouped[0]) in _GUESSED_GROUPS and problem.variables[problem.eliminated].width
-    return sparse.analyze(problem, (None,) * len(problem.factors), guess=True) if fits else None
+    factor, most_rows = coupling[0], _BAND_ROWS * (4 if coupling[0].grid else 1)
+    if not (factor.grid or factor.groups is not None) or not 0 < math.prod(factor.row_shape) <= most_rows:
+        return None
+    fits = group_count(problem, factor) <= _BAND_GROUPS and len({s.variable for s in factor.slots}) == len(factor.slots)
+    band = sparse.analyze(problem, (None,) * len(problem.factors), guess=True) if fits else None
+    return band and LinearSolver("sparse", band)
 
 
 def _is_long(problem: Problem, factor: Factor) -> bool:
@@ -115,11 +120,14 @@ def row_count(problem: Problem) -> int:
     return sum(math.prod(factor.row_shape) for factor in problem.factors)
 
 
+def reduced_unknowns(problem: Problem) -> int:
+    return sum(len(v) * v.width for v in problem.variables.values() if not v.eliminate)
+
+
 def _dense_is_cheap(problem: Problem, allowance: float) -> bool:
     """Whether forming and factoring S costs less than this many times the PCG iterations that it replaces."""
-    unknowns = {name: len(variable) * variable.width for name, variable in problem.variables.items()}
-    eliminated = unknowns.pop(problem.eliminated, 0) if problem.eliminated else 0
-    reduced = sum(unknowns.values())
+    reduced = reduced_unknowns(problem)
+    eliminated = sum(len(v) * v.width for v in problem.variables.values() if v.eliminate)
     affordable = allowance * (1e8 + tuning().dense_flops_per_row * row_count(problem))
     return reduced <= 10_000 and reduced**2 * (eliminated + reduced / 6) <= affordable
 
@@ -128,3 +136,13 @@ def choose_linear_solver(problem: Problem, plan: Plan) -> str:
     if plan.structure:
         return "sparse"
     return "dense" if _dense_is_cheap(problem, 200 if plan.long else 1) else "pcg"
+
+
+def strengthened(problem: Problem, plan: Plan) -> Plan:
+    """The plan for a concrete problem that has proved ill-conditioned.
+
+    A small one is left to the dense solver, whose program also serves other graphs of its size.
+    """
+    if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
+        return dataclasses.replace(plan, long=True)
+    return analyze(problem, devices=plan.split and list(plan.split.mesh.devices), long=True)

@@ -1,7 +1,6 @@
 """Variables and factors: what a least-squares problem is made of."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jaxba.arrays import Array, pytree, static, where
+from jaxba.arrays import Array, namespace, pytree, static, where
 from jaxba.geometry.losses import Loss
 from jaxba.solver.manifolds import EUCLIDEAN, Manifold
 
@@ -77,7 +76,8 @@ class Variable:
             return value
         step = self.spread_axes(step)
         # Under jit, the retraction and its derivatives are traced once for all the kernels that use them.
-        return jax.jit(self.manifold.retract)(value, step if self.manifold.dof else step.reshape(value.shape))
+        moved = jax.jit(self.manifold.retract)(value, step if self.manifold.dof else step.reshape(value.shape))
+        return moved.astype(value.dtype)
 
     def choose(self, free: Bool[Array, "n width"], moved: Array, held: Array) -> Array:
         """Takes from `moved` the values, or the single numbers, that have a free axis."""
@@ -121,6 +121,7 @@ class Factor:
             No step gains by making it negative.
         prior: Whether it is a prior. Such rows stay out of `rms_error`, and make "auto" solve in float64, because they
             hold directions that the other rows leave all but free.
+        trusted: `[rows]`. The robust loss does not apply to a true row.
     """
 
     residual: Callable[..., Array] = static()
@@ -135,6 +136,7 @@ class Factor:
     grid: bool = static(default=False)
     depth: Callable[..., Array] | None = static(default=None)
     prior: bool = static(default=False)
+    trusted: Bool[Array, "*rows"] | None = None
 
     @property
     def row_shape(self) -> tuple[int, ...]:
@@ -176,11 +178,16 @@ def with_values(variables: dict[str, Variable], values: dict[str, Any]) -> dict[
 
 
 def is_semidefinite(information: Array, row_axes: int) -> Bool[Array, "*rows"]:
-    """Checks the principal minors up to 2x2 of information whose row axes come last."""
+    """Tries to factor information, whose row axes come last. It allows for entries rounded to four digits."""
     if information.ndim == row_axes + 1:
         return (information >= 0).all(0)
-    sound = information[0, 0] >= 0
-    for j, i in itertools.combinations(range(len(information)), 2):
-        off_diagonal = (information[i, j] + information[j, i]) / 2
-        sound &= (information[i, i] >= 0) & (off_diagonal**2 <= 1.001 * information[i, i] * information[j, j])
+    xp, size = namespace(information), len(information)
+    margin = np.where(np.eye(size), 1.0005, 1).astype(np.result_type(information.dtype, np.float32))
+    rest = (information + information.swapaxes(0, 1)) / 2 * margin[(..., *[None] * row_axes)]
+    sound = xp.ones(information.shape[2:], bool)
+    with np.errstate(all="ignore"):
+        for _ in range(size):
+            pivot, column = rest[0, 0], rest[1:, 0]
+            sound &= (pivot > 0) | ((pivot == 0) & (column == 0).all(0))
+            rest = rest[1:, 1:] - column[None] * (column / xp.where(pivot > 0, pivot, 1)[None])[:, None]
     return sound

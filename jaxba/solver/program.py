@@ -7,15 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jaxba.arrays import Array, cast_floats, exact_products, where
+from jaxba.arrays import cast_floats, exact_products, where
 from jaxba.geometry.losses import Loss
 from jaxba.solver import plan as planning
 from jaxba.solver.implicit import minimize_implicitly
-from jaxba.solver.linear import LinearSolver
 from jaxba.solver.loop import unroll
-from jaxba.solver.methods import Implicit, Unrolled
-from jaxba.solver.problem import Problem, with_values
+from jaxba.solver.methods import GaussNewton, Implicit, Unrolled
+from jaxba.solver.problem import Problem
+from jaxba.solver.rescoring import rescored
 from jaxba.solver.result import Result
 from jaxba.solver.sparse import structure as sparse
 from jaxba.solver.split import Split
@@ -36,22 +38,30 @@ class Frame:
         return solved
 
 
-def prepare(
-    problem: Problem, start: Values, plan: planning.Plan, loss: Loss, frame: Frame
-) -> tuple[TiledProblem, Values, Any]:
-    """The problem in tiles and in the frame's coordinates, the values that it observes, and the frame's context."""
+def tiled_at(problem: Problem, start: Values, plan: planning.Plan, loss: Loss) -> tuple[TiledProblem, Values]:
+    """The problem in tiles, and the values that it observes."""
     tiled = tile(problem, planning.complete(problem, plan), loss)
     observed = tiled.observed()
-    tiled = dataclasses.replace(tiled.restricted_to(observed), variables=with_values(tiled.variables, start))
-    working, context = frame.enter(tiled, observed)
-    return working, observed, context
+    return tiled.restricted_to(observed).with_values(start), observed
 
 
-def _minimize(problem: TiledProblem, settings: Settings, gradient: Implicit | Unrolled) -> Result[Values]:
-    problem, settings = cast_floats((problem, settings), jax.dtypes.canonicalize_dtype(settings.precision))
-    padded = problem.rounded_up() if jnp.size(settings.method.point_damping) == 1 else problem
-    is_unrolled = isinstance(gradient, Unrolled)
-    result = unroll(padded, settings, gradient.steps) if is_unrolled else minimize_implicitly(padded, settings)  # type: ignore[union-attr]
+def _with_band(settings: Settings, problem: TiledProblem) -> Settings:
+    """Fits a banded factor, which was laid out with no knowledge of the indices, to the rows."""
+    solver = settings.linear_solver
+    if not (solver.stronger and solver.stronger.structure):
+        return settings
+    band = sparse.with_band_clusters(solver.stronger.structure, problem)
+    stronger = dataclasses.replace(solver.stronger, structure=band, suits=sparse.is_sequence(problem))
+    return dataclasses.replace(settings, linear_solver=dataclasses.replace(solver, stronger=stronger))
+
+
+def _minimize(problem: TiledProblem, stages: tuple[Settings, ...], gradient: Implicit | Unrolled) -> Result[Values]:
+    problem, stages = cast_floats((problem, stages), jax.dtypes.canonicalize_dtype(stages[-1].precision))
+    padded = problem.rounded_up() if jnp.size(stages[0].method.point_damping) == 1 else problem
+    if isinstance(gradient, Unrolled):
+        result = unroll(padded, stages[0], gradient.steps)
+    else:
+        result = minimize_implicitly(padded, tuple(_with_band(settings, padded) for settings in stages))
     return dataclasses.replace(
         result, solution={name: result.solution[name][: len(v)] for name, v in problem.variables.items()}
     )
@@ -63,45 +73,35 @@ def solve_whole(
     start: Values,
     plan: planning.Plan,
     loss: Loss,
-    settings: Settings,
-    for_sequence: Settings | None,
+    stages: tuple[Settings, ...],
     gradient: Any,
     frame: Frame,
+    scored_in: str,
 ) -> Result[Values]:
-    """`for_sequence` replaces `settings` if the graph, which the host could not see, turns out to be a sequence."""
+    """`scored_in` is the least precision in which the cost of what is returned is measured."""
     given = problem.values
-    widest = jnp.result_type(jax.dtypes.canonicalize_dtype(settings.precision), *given.values())
+    widest = jnp.result_type(jax.dtypes.canonicalize_dtype(stages[-1].precision), *given.values())
     problem, start, loss = cast_floats((problem, start, loss), widest)
-    working, observed, context = prepare(problem, start, plan, loss, frame)
+    tiled, observed = tiled_at(problem, start, plan, loss)
+    working, context = frame.enter(tiled, observed)
+    result = cast_floats(_minimize(working, stages, gradient), widest)
 
-    if for_sequence:
-        # Under vmap both branches run, so the one that does not apply is given no iterations.
-        def branch(settings: Settings, applies: Array) -> Result[Values]:
-            if guessed := settings.linear_solver.structure:
-                solver = LinearSolver("sparse", sparse.with_band_clusters(guessed, working))
-                settings = dataclasses.replace(settings, linear_solver=solver)
-            limited = dataclasses.replace(settings, max_iterations=jnp.where(applies, settings.max_iterations, 0))
-            return cast_floats(_minimize(working, limited, gradient), widest)
-
-        long = sparse.is_sequence(working)
-        result = jax.lax.cond(long, lambda: branch(for_sequence, long), lambda: branch(settings, ~long))
-    else:
-        result = _minimize(working, settings, gradient)
-
-    solved = frame.leave(context, cast_floats(result.solution, widest))
-    solution = {}
+    solved, solution = frame.leave(context, result.solution), {}
     for name, variable in problem.variables.items():
         moved = variable.unfixed() & observed[name][:, None] & (result.iterations > 0)
         value = variable.choose(moved, solved[name], start[name]).astype(given[name].dtype)
-        solution[name] = where(result.usable, value, jax.lax.stop_gradient(given[name]))
-    return dataclasses.replace(result, solution=solution)
+        solution[name] = where(result.usable, value, lax.stop_gradient(given[name]))
+    guarded = not isinstance(stages[0].method, GaussNewton)
+    precision = np.result_type(widest, scored_in).name
+    # The barrier makes sure that the rounded values are measured: XLA may skip a conversion to float32 and back.
+    return rescored(tiled, dataclasses.replace(result, solution=lax.optimization_barrier(solution)), precision, guarded)
 
 
-def solve_split(split: Split, *arguments: Any, frame: Frame) -> Result[Values]:
+def solve_split(split: Split, *arguments: Any, **statics: Any) -> Result[Values]:
     """`solve_whole` for arguments that were dealt out."""
 
     def solve_share(problem: Problem, *rest: Any) -> Result[Values]:
-        result, name = compiled(solve_whole, False)(problem, *rest, frame=frame), problem.eliminated
+        result, name = compiled(solve_whole, False)(problem, *rest, **statics), problem.eliminated
         return dataclasses.replace(result, solution=result.solution | {name: split.collect(result.solution[name])})
 
     return split.on_devices(solve_share, *arguments)
@@ -111,4 +111,4 @@ def solve_split(split: Split, *arguments: Any, frame: Frame) -> Result[Values]:
 def compiled(function: Callable[..., Result[Values]], outermost: bool) -> Any:
     """Only the outermost `jit` may take options. XLA would leave half of an AVX-512 register unused."""
     options = {"xla_cpu_prefer_vector_width": 512} if outermost else None
-    return jax.jit(function, static_argnames="frame", compiler_options=options)
+    return jax.jit(function, static_argnames=("frame", "scored_in"), compiler_options=options)

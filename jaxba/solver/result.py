@@ -35,7 +35,7 @@ class Status(enum.IntEnum):
 _DESCRIPTIONS = {
     Status.CONVERGED: "the cost has settled to within the tolerance",
     Status.EXACT_FIT: "the residuals are zero to within rounding",
-    Status.PRECISION_LIMIT: "rounding hides any further gain; for a tighter tolerance use float64",
+    Status.PRECISION_LIMIT: "rounding hides any further gain; a closer fit needs float64 values and iterations",
     Status.MAX_ITERATIONS: "the iteration limit was reached; raise it or resume",
     Status.STALLED: "no step lowers the cost; check the starting values, and that the residual is smooth",
     Status.INVALID_INPUT: "an index, a weight or a value is bad; solve outside jit to have it named",
@@ -50,6 +50,7 @@ class GradientStatus(enum.IntEnum):
     NOT_POSITIVE = 2  # the Hessian has negative curvature; they use Gauss-Newton's where they meet it
     ZERO = 3  # the input was invalid
     NOT_DIFFERENTIATED = 4
+    INACCURATE = 5  # their linear system cannot be solved to 1%, as when something is not determined
 
     def __str__(self) -> str:
         return self.name
@@ -135,11 +136,11 @@ class Result(Generic[Model]):
     __repr__ = __str__
 
 
-def continued(earlier: Result[Any], later: Result[Any]) -> Result[Any]:
-    """One result for two solves, the second of which started where the first ended."""
+def continued(earlier: Result[Any], later: Result[Any], length: int | None = None) -> Result[Any]:
+    """One result for two solves, the second of which started where the first ended. `length` is the history's."""
     xp = namespace(earlier.history, later.history)
-    length = earlier.history.cost.shape[0] + later.history.cost.shape[0] - 1
-    since = xp.arange(length) - earlier.iterations
+    length = length or earlier.history.cost.shape[0] + later.history.cost.shape[0] - 1
+    since = xp.arange(length, dtype=np.int32) - earlier.iterations
     before = jax.tree.map(lambda x: xp.take(x, xp.arange(length), mode="clip"), earlier.history)
     after = jax.tree.map(lambda x: xp.take(x, xp.maximum(since, 0), mode="clip"), later.history)
     history = History(

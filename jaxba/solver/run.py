@@ -11,24 +11,20 @@ import numpy as np
 from jaxba.arrays import Array, has_x64, is_traced, namespace
 from jaxba.geometry.losses import Loss
 from jaxba.solver import plan as planning
-from jaxba.solver.damping import Control
-from jaxba.solver.linear import LINEAR_SOLVERS, LinearSolver
+from jaxba.solver.linear import LINEAR_SOLVERS
 from jaxba.solver.memory import check_fits
-from jaxba.solver.methods import Implicit, LevenbergMarquardt, Method, Unrolled
+from jaxba.solver.methods import Implicit, Method, Unrolled
 from jaxba.solver.problem import Problem
 from jaxba.solver.program import Frame, compiled, solve_split, solve_whole
-from jaxba.solver.result import Result, continued
-from jaxba.solver.sparse import structure as sparse
+from jaxba.solver.request import Request
+from jaxba.solver.result import Result, Status, continued
 from jaxba.solver.split import Devices, mesh_of
+from jaxba.solver.stages import wants_more
 from jaxba.solver.step import Settings
 from jaxba.solver.tiles import Values
 
 # From this many rows on, the memory is checked first.
 _LARGE = 500_000
-# Up to this many rows, float64 costs too little to give it up.
-SMALL = 10_000
-# The usual first damping would hold back the slow bending of a long graph for many steps.
-_LONG_DAMPING = 1e-10
 
 
 @jax.jit
@@ -53,12 +49,12 @@ def run(
 ) -> Result[Values]:
     if linear_solver not in ("auto", *LINEAR_SOLVERS):
         raise ValueError(f"linear_solver must be one of auto, {', '.join(LINEAR_SOLVERS)}; got {linear_solver!r}")
+    if precision not in ("auto", "float32", "float64"):
+        raise ValueError(f"precision must be one of auto, float32, float64; got {precision!r}")
     if isinstance(gradient, Unrolled):
         max_iterations = gradient.steps
-    may_guess = plan is None and linear_solver == "auto" and isinstance(gradient, Implicit)
     if plan and devices is not None and (not plan.split or plan.split.mesh != mesh_of(devices)):
         raise ValueError("the plan is for other devices; make it with jaxba.plan(model, devices=...)")
-    fits = plan.structure.checksum == sparse.checksum(problem) if plan and plan.structure else np.True_
     plan = plan or planning.analyze(problem, linear_solver, devices)
     if plan.split and method and np.size(method.point_damping) > 1:
         raise ValueError("over several devices, point_damping must be one number")
@@ -68,50 +64,59 @@ def run(
             "something besides points to solve for; and one factor at most that ties points to the rest, "
             "which over several devices must be a list of observations"
         )
-    if linear_solver == "auto":
-        linear_solver = planning.choose_linear_solver(problem, plan)
-
     eager = not is_traced(problem, loss, tolerance, method, resume, _nothing())
-    has_float64 = eager or has_x64() or isinstance(gradient, Implicit)
+    request = Request(tolerance, method, gradient, linear_solver, precision, eager)
 
-    def settings_for(plan: planning.Plan, solver: LinearSolver) -> Settings:
-        dtype = _choose_dtype(problem, plan, precision, tolerance, has_float64)
-        chosen = method or LevenbergMarquardt(_LONG_DAMPING if plan.long else LevenbergMarquardt.damping)
-        chosen, limit = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x, dtype), (chosen, tolerance))
-        stiff = plan.long and not problem.eliminated
-        control = Control.initial(chosen.damping, dtype, stiff)
-        if resume:
-            # What rounding needed in another precision says nothing about this one.
-            control = (
-                resume.control
-                if resume.precision == dtype
-                else dataclasses.replace(control, damping=resume.control.damping)
-            )
-        capacity = max(128, 1 << max_iterations.bit_length())
-        return Settings(chosen, control, limit, np.int32(max_iterations), solver, fits, dtype, capacity, stiff)
+    # Outside a trace, a stronger stage is compiled only when it is reached.
+    result, remaining, earlier = None, max_iterations, resume
+    while True:
+        if eager and earlier and earlier.control.ill_conditioned and not plan.long and linear_solver == "auto":
+            plan = planning.strengthened(problem, plan)
+        stages = request.stages(problem, plan, remaining, earlier)
+        earlier = _run_stages(
+            problem, earlier.solution if earlier else problem.values, plan, loss, frame, request, stages
+        )
+        result = continued(result, earlier) if result else earlier
+        if not (eager and stages[-1].provisional and wants_more(earlier)):
+            break
+        if not (remaining := remaining - int(earlier.iterations)):
+            result = dataclasses.replace(result, status_code=result.status_code * 0 + int(Status.MAX_ITERATIONS))
+            break
+    result = dataclasses.replace(result, history=jax.tree.map(lambda x: x[: max_iterations + 1], result.history))
+    return continued(resume, result) if resume else result
 
-    settings = settings_for(plan, LinearSolver(linear_solver, plan.structure if linear_solver == "sparse" else None))
-    dtype, for_sequence = settings.precision, None
-    if may_guess and linear_solver == "pcg" and (guessed := planning.guessed_structure(problem)):
-        for_sequence = settings_for(dataclasses.replace(plan, long=True), LinearSolver("sparse", guessed))
-        linear_solver += f" (for a sequence, sparse in {for_sequence.precision})"
+
+def _run_stages(
+    problem: Problem,
+    start: Values,
+    plan: planning.Plan,
+    loss: Loss,
+    frame: Frame,
+    request: Request,
+    stages: tuple[Settings, ...],
+) -> Result[Values]:
+    eager, unrolled = request.eager, isinstance(request.gradient, Unrolled)
     # Outside a trace, float64 needs no setting from the caller.
-    throughout = dtype == "float64" and (precision == "float64" or isinstance(gradient, Unrolled))
+    throughout = stages[-1].precision == "float64" and (request.precision == "float64" or unrolled)
     needs_x64 = eager and (throughout or any(x.dtype == np.float64 for x in problem.values.values()))
+    arguments = problem, start, plan, (loss, stages, request.gradient)
     with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
-        start = resume.solution if resume else problem.values
-        result = _launch(problem, start, plan, (loss, settings, for_sequence, gradient), frame, eager)
+        # JAX 0.10.1 remembers each array's copy for x64 on or off, and would hand it to a program for the other.
+        fresh = jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, arguments)
+        result = _launch(*fresh, eager, frame=frame, scored_in=request.scored_in)
 
     device = next(iter(result.cost.devices())).device_kind if eager else jax.devices()[0].device_kind
     if eager and (namespace(problem) is np or (needs_x64 and not has_x64())):
         result = jax.tree.map(lambda x: np.array(x)[()], result)
-    history = jax.tree.map(lambda x: x[: max_iterations + 1], result.history)
-    result = dataclasses.replace(result, history=history, linear_solver=linear_solver, precision=dtype, device=device)
-    return continued(resume, result) if resume else result
+    solver, precisions = stages[-1].linear_solver, [stage.precision for stage in stages]
+    kinds = [solver.kind, *([solver.stronger.kind] if solver.stronger else [])]
+    names = {"linear_solver": kinds, "precision": precisions}
+    described = {name: x[0] + "".join(f" (or {other} if needed)" for other in x[1:]) for name, x in names.items()}
+    return dataclasses.replace(result, device=device, **described)
 
 
 def _launch(
-    problem: Problem, start: Values, plan: planning.Plan, options: tuple[Any, ...], frame: Frame, eager: bool
+    problem: Problem, start: Values, plan: planning.Plan, options: tuple[Any, ...], eager: bool, **statics: Any
 ) -> Result[Values]:
     program, arguments = compiled(solve_whole, eager), (problem, start, planning.Plan(plan.layouts), *options)
     if split := plan.split:
@@ -120,25 +125,7 @@ def _launch(
         program, arguments = compiled(solve_split, eager), (dataclasses.replace(split, rows=()), *arguments)
         arguments = split.placed(arguments) if eager else arguments
     if eager and planning.row_count(problem) >= _LARGE:
-        executable = program.lower(*arguments, frame=frame).compile()
+        executable = program.lower(*arguments, **statics).compile()
         devices = jax.tree.leaves(executable.output_shardings)[0].addressable_devices
         check_fits(executable, list(devices), arguments)
-    return program(*arguments, frame=frame)
-
-
-def _choose_dtype(problem: Problem, plan: planning.Plan, precision: str, tolerance: Array, has_float64: bool) -> str:
-    if precision not in ("auto", "float32", "float64"):
-        raise ValueError(f"precision must be one of auto, float32, float64; got {precision!r}")
-    if precision == "float64" and not has_float64:
-        raise ValueError(
-            'unrolled steps in float64 under jit, grad or vmap need jax.config.update("jax_enable_x64", True)'
-        )
-    if precision != "auto":
-        return precision
-    given_float64 = any(x.dtype == np.float64 for x in problem.values.values()) and (
-        has_x64() or not is_traced(_nothing(), problem)
-    )
-    tight = not is_traced(tolerance) and tolerance < 1e-7
-    worthwhile = given_float64 and (tight or planning.row_count(problem) <= SMALL)
-    needed = plan.long or any(factor.prior for factor in problem.factors)
-    return "float64" if (worthwhile or needed) and has_float64 and jax.default_backend() != "tpu" else "float32"
+    return program(*arguments, **statics)

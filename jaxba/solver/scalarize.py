@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal
 
 from jaxba.arrays import Array, is_traced, pytree, static
 
@@ -119,8 +119,14 @@ def map_rows(function: Callable[..., Any], *arguments: Any, differentiable: bool
     try:
         outputs = _Replay(differentiable).run(traced, [leaf.nodes() for leaf in leaves])
     except _NotScalarError:
-        outputs = _vmap_rows(jaxpr_as_fun(traced), leaves)
+        outputs = _vmap_rows(functools.partial(jax.core.eval_jaxpr, traced.jaxpr, _own_constants(traced)), leaves)
     return jax.tree.unflatten(jax.tree.structure(output_types), outputs)
+
+
+def _own_constants(traced: Any) -> list[Array]:
+    """JAX 0.10.1 keeps one copy of a NumPy constant for x64 on and off, which may not have the traced dtype."""
+    pairs = zip(traced.consts, traced.jaxpr.constvars)
+    return [np.array(c, v.aval.dtype) if isinstance(c, np.ndarray) else c for c, v in pairs]
 
 
 def _vmap_rows(function: Callable[..., Any], leaves: list[Columns]) -> list[Scalars]:
@@ -263,10 +269,12 @@ class _Replay:
             else:
                 numbered.append((len(entries) + np.arange(operand.size, dtype=np.float32)).reshape(operand.shape))
                 entries += operand.flat
+        # A gather's own fill value could pass for an entry number.
+        parameters = equation.params | ({"fill_value": np.nan} if "fill_value" in equation.params else {})
         with jax.ensure_compile_time_eval():
-            moved = np.asarray(equation.primitive.bind(*numbered, **equation.params))
-        if np.isnan(moved).any() or equation.params.get("fill_value") == 0:
-            raise _NotScalarError  # an index is, or may be, out of bounds
+            moved = np.asarray(equation.primitive.bind(*numbered, **parameters))
+        if np.isnan(moved).any():
+            raise _NotScalarError  # an index is out of bounds
         return scalars((entries[int(i)] for i in moved.flat), moved.shape)
 
     def dot(self, a: Scalars, b: Scalars, dimension_numbers: Any, output: Any) -> Scalars:

@@ -106,8 +106,6 @@ def eliminate(system: System, damping: Vector, freeze: bool = False) -> Reduced:
         if system.limit is not None and k == width - 1:
             # The least stiffness keeps the step within the limit, and keeps rounding alone from moving it.
             push = -_times_unit(unit, system.gradient.eliminated)[k]
-            if system.cornered is not None:
-                usable &= ~(system.cornered & (push < 0))
             # Beyond this parallax, squared, a point gains nothing more, and could not find its way back.
             usable &= (push <= 0) | (pivot >= 1e-15 * sum(diagonal[:k]))
             floor = (1e-9 if freeze else 1e-2 * eps) * sum(diagonal[:k])

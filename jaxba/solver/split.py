@@ -148,7 +148,7 @@ class Split:
         if not slot:
             first = (devices == 0).reshape(count, *[1] * mask.ndim)
             return dataclasses.replace(factor, mask=Shares(first & mask[None]))
-        per_row = {name: getattr(factor, name) for name in ("data", "weights", "information", "groups")}
+        per_row = {name: getattr(factor, name) for name in ("data", "weights", "information", "trusted", "groups")}
         if factor.grid:
             return dataclasses.replace(factor, **_shares(jax.tree.map(self._columns, per_row | {"mask": mask})))
 

@@ -11,19 +11,27 @@ from jaxtyping import Bool, Float, Int
 from jaxba.arrays import Array, first_true, pytree, static
 from jaxba.solver import collectives
 from jaxba.solver.cost import Evaluation, evaluate
-from jaxba.solver.damping import Control, Outcome, adapt
+from jaxba.solver.damping import Control, Outcome, adapt, clamped_diagonal, gain_behind_clamp
+from jaxba.solver.hessian import STATIONARY
 from jaxba.solver.linear import LinearSolver, solve_step
-from jaxba.solver.linearize import System
+from jaxba.solver.linearize import System, linearize
 from jaxba.solver.methods import GaussNewton, Method
 from jaxba.solver.recycling import Memory
 from jaxba.solver.result import Status
+from jaxba.solver.rounding import Rounding, fits_exactly
 from jaxba.solver.schur import eliminate
 from jaxba.solver.tiles import TiledProblem, Values
-from jaxba.solver.trial import correct_step, try_step
-from jaxba.solver.vectors import Vector, offsets, to_vector
+from jaxba.solver.trial import bend_of, correct_step, try_step
+from jaxba.solver.vectors import Vector, offsets
 
 RUNNING = int(Status.MAX_ITERATIONS)  # which is the right status if the loop ends now
 _LEAST_RATIO = 1e-3  # of the decrease to its prediction, for a step to be kept
+# With less curvature along a step than this share of the diagonal's, the system is ill-conditioned: float32 and
+# loose PCG then leave the values far off at nearly the best cost. Photo collections have 4e-5 and more, and a video
+# of 200 frames has 2e-6.
+_WEAK = 1e-5
+# After a PCG run this long, a direct solver that is compiled already is also the faster.
+_LONG_RUN = 150
 
 
 @pytree
@@ -37,6 +45,7 @@ class Settings:
     precision: str = static()
     capacity: int = static()  # of the history
     stiff: bool = static()  # a graph of edges, whose weights may differ by many orders
+    provisional: Bool[Array, ""] = np.False_  # stop at PRECISION_LIMIT once a stronger stage would do better
     polish: Bool[Array, ""] = np.False_  # go on past the tolerance, to where the gradient has nearly vanished
 
 
@@ -56,42 +65,52 @@ def start(problem: TiledProblem, settings: Settings) -> State:
     evaluation, control = evaluate(*lax.stop_gradient((problem, problem.values))), settings.control
     sound = collectives.everywhere(problem.well_formed) & settings.plan_fits & jnp.isfinite(evaluation.cost)
     sound &= (control.damping >= 0) & jnp.all(settings.method.point_damping >= 0)
-    # Resuming rounds the values anew, which must not show as a rise in the cost.
-    cost = jnp.where(abs(evaluation.cost - control.cost) <= 1e-4 * evaluation.cost, control.cost, evaluation.cost)
-    control = dataclasses.replace(control, damping=jnp.maximum(control.damping, control.least_damping), cost=cost)
+    control = dataclasses.replace(control, damping=jnp.maximum(control.damping, control.least_damping))
     zero = jnp.int32(0)
     status = jnp.where(sound, RUNNING, int(Status.INVALID_INPUT)).astype(zero.dtype)
     size = offsets(problem)[1]
     recycles = settings.linear_solver.kind == "pcg" and size and not problem.differentiable
     rows = sum(factor.valid.size for factor in problem.factors)
-    memory = Memory.empty(size, rows, cost.dtype) if recycles else None
-    evaluation = dataclasses.replace(evaluation, cost=cost)
+    memory = Memory.empty(size, rows, evaluation.cost.dtype) if recycles else None
     return State(problem.values, evaluation, control, jnp.array(False), zero, zero, status, memory)
+
+
+def model_at(problem: TiledProblem, state: State, settings: Settings) -> System:
+    """The model for the next step, and for those that follow if it is rejected."""
+    if isinstance(settings.method, GaussNewton):
+        return linearize(problem, state.values)
+    # A point may be drawn towards a camera for ever smaller gains. The floor ends that near the tolerance.
+    floor = settings.tolerance * jnp.where(state.settled, 1e-6, 1e-2).astype(settings.tolerance.dtype)
+    return linearize(problem, state.values, damping=jnp.maximum(state.control.damping, lax.stop_gradient(floor)))
 
 
 def iterate(problem: TiledProblem, system: System, state: State, settings: Settings) -> State:
     """Tries one step from `system`, the model at `state.values`."""
-    method, cost = settings.method, state.evaluation.cost
+    method, cost, control = settings.method, state.evaluation.cost, state.control
     guarded = not isinstance(method, GaussNewton)
     negligible = settings.tolerance * cost
+    floor, noise = lax.stop_gradient(Rounding.at(problem, system, state.values, state.evaluation))
 
+    scales = clamped_diagonal(problem, system, state.values, cost) if guarded else system.diagonal
     damping = Vector(
-        state.control.damping * system.diagonal.reduced,
-        [(state.control.damping + jnp.ravel(method.point_damping)) * d for d in system.diagonal.eliminated],
+        control.damping * scales.reduced,
+        [(control.damping + jnp.ravel(method.point_damping)) * d for d in scales.eliminated],
     )
     descent = jax.tree.map(jnp.negative, system.gradient)
-    enough = None if problem.differentiable else 2 * negligible
-    step, report, inverse = solve_step(
-        eliminate(system, damping), descent, settings.linear_solver, enough, state.memory
+    target = _polished(settings, state.evaluation, floor)
+    enough = None if problem.differentiable else 2 * jnp.where(state.settled, target, negligible)
+    reduced = eliminate(system, damping)
+    step, report, inverse, curvature = solve_step(
+        reduced, descent, settings.linear_solver, enough, state.memory, control.ill_conditioned
     )
     pull = jax.tree.map(lambda b, d, x: jnp.where(x == 0, 0, b + d * x), descent, damping, step)
     predicted = lax.stop_gradient(step.dot(pull) / 2)
 
-    floor, noise = lax.stop_gradient(_rounding(problem, system, state))
-    corrects = settings.stiff and guarded and settings.linear_solver.is_exact and not problem.differentiable
+    corrects = settings.stiff and guarded and inverse and not problem.differentiable
     wanted = jnp.where(predicted > noise, _LEAST_RATIO * predicted, -jnp.inf) if guarded and not corrects else None
-    tried = try_step(problem, state.values, state.evaluation, system.own_step(step), wanted)
-    if corrects:
+    bend = bend_of(problem, reduced, step)
+    tried = try_step(problem, state.values, state.evaluation, bend, system.own_step(step), wanted)
+    if corrects and inverse:
         tried = correct_step(problem, system, inverse, damping.reduced * step.reduced, state.evaluation, tried)
     values, trial, decrease, length = tried
     # Below the noise of the cost, the model knows better than the measured decrease.
@@ -105,21 +124,33 @@ def iterate(problem: TiledProblem, system: System, state: State, settings: Setti
         lambda new, old: jnp.where(accepted, new, old), (values, trial), (state.values, state.evaluation)
     )
 
-    ratio = jnp.where(length < 1, 0, ratio)  # the model was poor, however well half of its step did
-    outcome = Outcome(
-        accepted, report.positive, ratio, predicted, predicted <= negligible, solved & unmeasurable, evaluation.cost
-    )
-    control, stalled = adapt(state.control, method, outcome)
-    at_limit = control.futile_steps >= 3
+    ratio = jnp.where(length < 1, 0, ratio)  # the model was poor, however well a part of its step did
+    weak = solved & (curvature < _WEAK) & (predicted > 4 * floor)
+    if (stronger := settings.linear_solver.stronger) and stronger.is_exact:
+        weak |= report.iterations > _LONG_RUN
+    weak = collectives.anywhere(weak)
+    outcome = Outcome(accepted, report.positive, ratio, predicted, predicted <= negligible, solved & unmeasurable, weak)
+    control, stalled = adapt(control, method, outcome)
+
     small = solved & (predicted * state.control.hiding(method) <= negligible)
-    settled = (state.settled & settings.polish) | (small & (unmeasurable | (abs(decrease) <= negligible)))
-    target = jnp.maximum(jnp.maximum(1e-4 * settings.tolerance, 1e-14) * cost, 4 * floor)
+    small &= lax.stop_gradient(gain_behind_clamp(system, scales)) <= jnp.maximum(negligible, noise)
+    stalled |= small & ~report.finished
+    settled = (state.settled & settings.polish) | (
+        small & report.finished & (unmeasurable | (abs(decrease) <= negligible))
+    )
+    at_limit = control.futile_steps >= 3
     last = (state.iterations + 1 >= settings.max_iterations) | stalled | at_limit
     done = settled & (~settings.polish | last | (solved & (predicted <= target)))
+    at_floor = (evaluation.cost <= 4 * floor) & (predicted <= 4 * floor)
+    outgrown = done & (floor > 10 * negligible) if cost.dtype.itemsize == 4 else False
+    if cost.dtype.itemsize == 4 or not settings.linear_solver.is_exact:
+        outgrown |= control.ill_conditioned
     reasons = {
-        Status.EXACT_FIT: (evaluation.cost <= 4 * floor) & (predicted <= 4 * floor),
+        Status.EXACT_FIT: lax.cond(
+            at_floor, lambda: fits_exactly(*lax.stop_gradient((problem, evaluation.rms_error))), lambda: False
+        ),
+        Status.PRECISION_LIMIT: at_floor | (settings.provisional & outgrown) | (at_limit & ~done),
         Status.CONVERGED: done,
-        Status.PRECISION_LIMIT: at_limit,
         Status.STALLED: stalled,
     }
     status = first_true([(holds, int(reason)) for reason, holds in reasons.items()], RUNNING).astype(state.status.dtype)
@@ -135,11 +166,7 @@ def iterate(problem: TiledProblem, system: System, state: State, settings: Setti
     )
 
 
-def _rounding(problem: TiledProblem, system: System, state: State) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The cost that rounding the values alone would cause, and the noise in a difference of two costs."""
-    cost = state.evaluation.cost
-    eps = jnp.finfo(cost.dtype).eps
-    magnitudes = to_vector(problem, {name: v.magnitudes(state.values[name]) for name, v in problem.variables.items()})
-    squares = jax.tree.map(lambda m, d: jnp.where(d > 0, (eps * m) ** 2, 0), magnitudes, system.diagonal)
-    floor = squares.dot(system.diagonal) / 8
-    return floor, 4 * jnp.sqrt(cost * floor / jnp.maximum(state.evaluation.rows, 1)) + floor + 4 * eps * cost
+def _polished(settings: Settings, evaluation: Evaluation, floor: Float[Array, ""]) -> Float[Array, ""]:
+    """The gain of a step at which polishing ends."""
+    share = jnp.minimum(1e-4 * settings.tolerance, 1e-2 * STATIONARY / jnp.maximum(evaluation.rows, 1))
+    return jnp.maximum(jnp.maximum(share, 1e-14) * evaluation.cost, 4 * floor)

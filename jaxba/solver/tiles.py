@@ -16,7 +16,7 @@ from jaxba.geometry.losses import Loss
 from jaxba.solver import anchors, collectives
 from jaxba.solver.kernels import kernel_inputs, together
 from jaxba.solver.layout import Layout, RowIndex, add_at, take
-from jaxba.solver.problem import Factor, Problem, Variable, eliminated_name, is_semidefinite
+from jaxba.solver.problem import Factor, Problem, Variable, eliminated_name, is_semidefinite, with_values
 from jaxba.solver.scalarize import Columns, map_rows, shared, to_array
 
 Values = dict[str, Array]
@@ -31,9 +31,16 @@ class Row:
     weight: Float[Array, ""] | None
     information: Array | None
     loss: Loss
+    trusted: Bool[Array, ""] | None = None
+
+    @property
+    def per_row(self) -> dict[str, Any]:
+        """The fields that differ from row to row."""
+        return {name: getattr(self, name) for name in ("data", "weight", "information", "trusted")}
 
     def call(self, function: Callable[..., Array], values: list[Array]) -> Float[Array, "m"]:
-        return jnp.ravel(function(*values, *(x for x in (self.data, self.parameters) if x is not None)))
+        result = function(*values, *(x for x in (self.data, self.parameters) if x is not None))
+        return jnp.ravel(result).astype(values[0].dtype)  # a NumPy constant may have made it float64
 
     def inform(self, x: Float[Array, "m ..."]) -> Float[Array, "m ..."]:
         """Multiplies by the information matrix."""
@@ -43,7 +50,11 @@ class Row:
         return (x.T * matrix[(None,) * (x.ndim - 1)]).T if matrix.ndim == 1 else (matrix + matrix.T) / 2 @ x
 
     def cost(self, squared: Float[Array, ""]) -> Float[Array, ""]:
-        return (1 if self.weight is None else self.weight) * self.loss(squared) / 2
+        if self.trusted is None:
+            robust = self.loss(squared)
+        else:
+            robust = jnp.where(self.trusted, squared, self.loss(jnp.where(self.trusted, 1, squared)))
+        return (1 if self.weight is None else self.weight) * jnp.asarray(robust, squared.dtype) / 2
 
 
 def tile_columns(per_tile: Float[Array, "tiles ..."]) -> Columns:
@@ -107,10 +118,9 @@ class TiledFactor:
             arrays = dict(zip(distinct, together([jnp.where(valid, to_array(x), 0) for x in distinct])))
             return [arrays[entry] for entry in entries]
 
-        per_row = self.row.data, self.row.weight, self.row.information
-        data, weight, information = jax.tree.map(lambda x: Columns(x, x.shape[:-2]), per_row)
+        per_row = jax.tree.map(lambda x: Columns(x, x.shape[:-2]), self.row.per_row)
         parameters, loss = jax.tree.map(shared, (self.row.parameters, self.row.loss))
-        row = Row(data, parameters, weight, information, loss)
+        row = Row(parameters=parameters, loss=loss, **per_row)
         return (jax.checkpoint(kernel) if differentiable else kernel)(self.valid, (row, *arguments))
 
 
@@ -185,6 +195,9 @@ class TiledProblem:
             variables[name] = dataclasses.replace(variable, fixed=axes | ~variable.spread_axes(variable.unfixed()))
         return dataclasses.replace(self, variables=variables)
 
+    def with_values(self, values: Values) -> "TiledProblem":
+        return dataclasses.replace(self, variables=with_values(self.variables, values))
+
     def for_derivatives(self) -> "TiledProblem":
         return dataclasses.replace(self, differentiable=True)
 
@@ -192,14 +205,15 @@ class TiledProblem:
         """Moves each value by its step, `[n, width]`."""
         return {name: jax.vmap(v.retract_one)(values[name], steps[name]) for name, v in self.variables.items()}
 
-    def retract(self, values: Values, steps: Values) -> Values:
+    def retract(self, values: Values, steps: Values, bend: anchors.Bend | None) -> Values:
         """The same to first order, but anchored points follow their poses."""
         moved = self.retract_separately(values, steps)
         for name, variable in self.variables.items():
-            if variable.anchors and variable.width:
+            if variable.anchors and bend:
                 host = variable.anchors.variable
                 host_steps = self.variables[host].spread_axes(steps[host])
-                followed = anchors.follow(values[name], steps[name], values[host], host_steps, variable.anchors)
+                poses = values[host], host_steps
+                followed = anchors.follow(values[name], steps[name], *poses, variable.anchors, bend)
                 moved[name] = where(variable.unfixed().any(1), followed, values[name])
         return moved
 
@@ -238,13 +252,14 @@ def _tile_factor(
         index = jnp.clip(index, 0, count - 1).astype(np.int32)
         indices.append(RowIndex(index, len(variable), valid.shape[1]) if variable.eliminate else index)
 
-    data, weights, information = jax.tree.map(tiled, (factor.data, factor.weights, factor.information))
+    per_row = factor.data, factor.weights, factor.information, factor.trusted
+    data, weights, information, trusted = jax.tree.map(tiled, per_row)
     if weights is not None:
         sound &= weights >= 0
     if information is not None:
         sound &= is_semidefinite(information, 2)
     names = tuple(slot.variable for slot in factor.slots)
-    row = Row(data, factor.parameters, weights, information, loss)
+    row = Row(data, factor.parameters, weights, information, loss, trusted)
     tile_groups = layout.groups if layout else None
     return (
         TiledFactor(factor.residual, factor.depth, factor.prior, names, tuple(indices), tile_groups, row, valid),

@@ -13,13 +13,16 @@ from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array
 from jaxba.solver import collectives
+from jaxba.solver.anchors import Bend
 from jaxba.solver.cost import Evaluation, evaluate
 from jaxba.solver.derivatives import RowModel
 from jaxba.solver.kernels import tile_sums
 from jaxba.solver.layout import add_at
 from jaxba.solver.linearize import System
+from jaxba.solver.manifolds import POSE
+from jaxba.solver.schur import Reduced
 from jaxba.solver.tiles import TiledProblem, Values
-from jaxba.solver.vectors import Vector, from_vector
+from jaxba.solver.vectors import Vector, from_vector, to_vector
 
 
 class Trial(NamedTuple):
@@ -39,20 +42,41 @@ class _Attempts(NamedTuple):
     fails: Bool[Array, ""]
 
 
-def _moved(problem: TiledProblem, values: Values, step: Vector, length: Array, share: Array) -> Values:
+def bend_of(problem: TiledProblem, reduced: Reduced, step: Vector) -> Bend | None:
+    """For anchored points, at the price of half a PCG step."""
+    system = reduced.system
+    if system.perspective is None:
+        return None
+    is_translation = {
+        name: jnp.broadcast_to((np.array(v.free_axes, int) >= 3) & (v.manifold is POSE), (len(v), v.width))
+        for name, v in problem.variables.items()
+    }
+    answer = reduced.to_eliminated(jnp.where(to_vector(problem, is_translation).reduced, -step.reduced, 0))
+    return Bend(system.perspective, system.own_step(Vector(step.reduced, answer)).eliminated)
+
+
+def _moved(
+    problem: TiledProblem, values: Values, bend: Bend | None, step: Vector, length: Array, share: Array
+) -> Values:
     shortened = Vector(length * step.reduced, [length * share * x for x in step.eliminated])
-    return problem.retract(values, from_vector(problem, shortened))
+    bend = bend and bend._replace(by_translation=[length * share * x for x in bend.by_translation])
+    return problem.retract(values, from_vector(problem, shortened), bend)
 
 
 def try_step(
-    problem: TiledProblem, values: Values, before: Evaluation, step: Vector, wanted: Float[Array, ""] | None
+    problem: TiledProblem,
+    values: Values,
+    before: Evaluation,
+    bend: Bend | None,
+    step: Vector,
+    wanted: Float[Array, ""] | None,
 ) -> Trial:
-    """With `wanted`, a step that gains less than that is halved, which costs far less than to solve for another.
+    """With `wanted`, a step that gains less is halved, twice at most. That costs far less than to solve for another.
 
     Also, a point that would pass behind a camera then takes a quarter of its step, and failing that none.
     A row that passes all the same claims no gain.
     """
-    constant = lax.stop_gradient((dataclasses.replace(problem, differentiable=False), values, step))
+    constant = lax.stop_gradient((dataclasses.replace(problem, differentiable=False), values, bend, step))
     indices = [factor.row_index if factor.depth and step.eliminated else None for factor in problem.factors]
 
     def crossings(after: Evaluation) -> list[Bool[Array, "tiles rows"]]:
@@ -73,10 +97,10 @@ def try_step(
         share = lax.cond(
             carry.crosses, shorten, lambda share, *_: share, carry.share, carry.count, carry.last.evaluation
         )
-        trial, count = attempt(jnp.where(carry.fails, 0.5, carry.last.length), share), carry.count + ~carry.fails
+        trial, count = attempt(carry.last.length * jnp.where(carry.fails, 0.5, 1), share), carry.count + ~carry.fails
         crossed = [c.any() for index, c in zip(indices, crossings(trial.evaluation)) if index]
         crosses = (count < 3) & collectives.anywhere(jnp.array(crossed, bool).any())
-        return _Attempts(trial, share, count, crosses, ~crosses & (trial.length == 1) & ~(trial.decrease >= wanted))
+        return _Attempts(trial, share, count, crosses, ~crosses & (trial.length > 0.25) & ~(trial.decrease >= wanted))
 
     one = jnp.ones_like(before.cost)
     share = jnp.ones_like(step.eliminated[0]) if any(indices) else one
@@ -86,7 +110,9 @@ def try_step(
         start = _Attempts(Trial(constant[1], before, one, one), share, np.int32(0), np.False_, np.False_)
         trial, share, *_ = lax.while_loop(lambda x: (x.count == 0) | x.crosses | x.fails, next_attempt, start)
     return (
-        trial._replace(values=_moved(problem, values, step, trial.length, share)) if problem.differentiable else trial
+        trial._replace(values=_moved(problem, values, bend, step, trial.length, share))
+        if problem.differentiable
+        else trial
     )
 
 
@@ -107,5 +133,5 @@ def correct_step(
         sums, _ = part.sum(lambda chunk: chunk.map(RowModel.gradient_for, chunk.factor.gather(tried.values)))
         pull += add_at(len(pull), part.columns, sums)
     correction = Vector(-inverse(jnp.where(system.free.reduced, pull, 0)), [])
-    corrected = try_step(problem, tried.values, before, correction, None)
+    corrected = try_step(problem, tried.values, before, None, correction, None)
     return jax.tree.map(functools.partial(jnp.where, corrected.decrease > tried.decrease), corrected, tried)

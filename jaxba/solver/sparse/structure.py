@@ -134,13 +134,11 @@ def analyze(
 
 
 def _tiled_rows(problem: TiledProblem) -> tuple[Array, Array, Array, tuple[int, int]]:
-    factor: TiledFactor = next(
-        factor for factor in problem.factors if factor.row_index and factor.tile_groups is not None
-    )
+    factor: TiledFactor = next(factor for factor in problem.factors if factor.row_index and len(factor.indices) > 1)
     assert factor.row_index
     count = next(len(index) for index in factor.indices if not isinstance(index, RowIndex))
     groups = jnp.broadcast_to(factor.to_tiles(jnp.arange(count, dtype=np.int32))[:, None], factor.valid.shape)
-    return groups.ravel(), factor.row_index.index.ravel(), factor.active().ravel(), (count, factor.row_index.count)
+    return groups.ravel(), factor.row_index.per_row().ravel(), factor.active().ravel(), (count, factor.row_index.count)
 
 
 def is_sequence(problem: TiledProblem) -> Bool[Array, ""]:

@@ -1,0 +1,120 @@
+"""Fits a similarity to places and directions, of which some may be wild. It runs in NumPy, or under a trace."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxba.arrays import Array, is_traced, namespace, where
+from jaxba.geometry import so3
+
+# The first fit is the best among that of all rows and this many of four rows, as scored on a sample.
+_GUESSES, _SAMPLE = 63, 256
+
+
+class Fit(NamedTuple):
+    """x -> scale * rotation x + shift."""
+
+    scale: Float[Array, "..."]
+    rotation: Float[Array, "... 3 3"]
+    shift: Float[Array, "... 3"]
+
+    def apply(self, x: Float[Array, "... n 3"]) -> Float[Array, "... n 3"]:
+        return self.scale[..., None, None] * (x @ self.rotation.mT) + self.shift[..., None, :]
+
+
+class Pairs(NamedTuple):
+    is_place: Bool[Array, "... n"]  # or else a direction
+    source: Float[Array, "... n 3"]
+    target: Float[Array, "... n 3"]
+    weights: Float[Array, "... n"]  # inverse variances
+
+    def errors(self, fit: Fit) -> Float[Array, "... n"]:
+        moved = where(self.is_place, fit.apply(self.source), self.source @ fit.rotation.mT)
+        return self.weights * ((moved - self.target) ** 2).sum(-1)
+
+
+def median(x: Float[Array, "n ..."], counts: Bool[Array, "n"]) -> Float[Array, "..."]:
+    """Of the rows that count, or zero if none does."""
+    xp = namespace(x, counts)
+    ordered = xp.sort(xp.concatenate([where(counts, x, np.inf), xp.full((1, *x.shape[1:]), np.inf, x.dtype)]), 0)
+    return xp.where(counts.any(), ordered[counts.sum() // 2], 0)
+
+
+def _positive(x: Array) -> Array:
+    return namespace(x).where(x > 0, x, 1)
+
+
+def _svd_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
+    xp = namespace(matrix)
+    u, _, vt = xp.linalg.svd(xp.nan_to_num(matrix))
+    return xp.concatenate([u[..., :2], u[..., 2:] * xp.sign(xp.linalg.det(u @ vt))[..., None, None]], -1) @ vt
+
+
+_traced_rotation = jax.custom_jvp(_svd_rotation)
+
+
+@_traced_rotation.defjvp
+def _traced_rotation_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The SVD's own derivative fails for equal singular values, where the rotation's does not."""
+    rotation = _traced_rotation(*primals)
+    stretch, change = rotation.mT @ primals[0], rotation.mT @ tangents[0]
+    twist = jnp.stack([change[..., j, k] - change[..., k, j] for j, k in ((2, 1), (0, 2), (1, 0))], -1)
+    stiffness = jnp.trace(stretch, 0, -2, -1)[..., None, None] * so3.identity(stretch) - stretch
+    return rotation, rotation @ so3.hat(so3.apply(jnp.nan_to_num(jnp.linalg.inv(stiffness), posinf=0, neginf=0), twist))
+
+
+def _fit(pairs: Pairs, rescale: Array) -> Fit:
+    """By least squares. What the pairs leave open changes least."""
+    xp, (is_place, source, target, weights) = namespace(pairs, rescale), pairs
+    shares = xp.where(is_place, weights, 0)
+    shares = (shares / _positive(shares.sum(-1, keepdims=True)))[..., None]
+    middles = [(shares * x).sum(-2, keepdims=True) for x in (source, target)]
+    a, b = (where(is_place, x - middle, x) for x, middle in zip((source, target), middles))
+    spreads, eps = [(shares * x**2).sum((-2, -1)) for x in (a, b)], xp.finfo(a.dtype).eps
+    extended = [spread > (4 * eps) ** 2 * (middle**2).sum((-2, -1)) for spread, middle in zip(spreads, middles)]
+    scale = xp.where(rescale & extended[0] & extended[1], xp.sqrt(_positive(spreads[1]) / _positive(spreads[0])), 1)
+    factors = xp.where(is_place, xp.where(extended[0] & extended[1], scale, 0)[..., None], 1)
+    covariance = (b * (weights * factors)[..., None]).mT @ a
+    covariance = covariance / _positive(abs(covariance).max((-2, -1), keepdims=True))
+    nearest = _traced_rotation if is_traced(covariance) else _svd_rotation
+    rotation = nearest(covariance + eps**0.6 * so3.identity(covariance))
+    return Fit(scale, rotation, (middles[1] - scale[..., None, None] * (middles[0] @ rotation.mT))[..., 0, :])
+
+
+def _first_fit(pairs: Pairs, rescale: Array) -> Fit:
+    """One wild place, such as a GPS fix of zeros, spoils least squares beyond what reweighting can mend."""
+    xp, rng = namespace(pairs, rescale), np.random.default_rng(0)
+    counted = xp.cumsum(pairs.weights > 0)
+    rows = xp.searchsorted(counted, counted[-1] * np.linspace(0, 1, 2 * _SAMPLE + 1, dtype=np.float32)[1::2])
+    sample = jax.tree.map(lambda x: xp.take(x, rows, 0, mode="clip")[None], pairs)
+    chosen = rng.random((_GUESSES, _SAMPLE)).argsort(1) < 4
+    fits = _fit(
+        sample._replace(weights=xp.where(np.r_[np.ones((1, _SAMPLE), bool), chosen], sample.weights, 0)), rescale
+    )
+    best = xp.argmin(xp.nan_to_num(xp.log1p(sample.errors(fits)).sum(1), nan=np.inf))
+    return jax.tree.map(lambda x: x[best], fits)
+
+
+def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Fit, Float[Array, "n"]]:
+    """The similarity, and how far it trusts each pair."""
+    xp = namespace(pairs, rescale)
+    constant = pairs if xp is np else jax.lax.stop_gradient(pairs)
+
+    def trust_in(fit: Fit) -> Float[Array, "n"]:
+        errors, counts = constant.errors(fit), constant.weights > 0
+        typical = (median(errors, counts & kind) for kind in (constant.is_place, ~constant.is_place))
+        return 1 / (1 + errors / (9 * xp.where(constant.is_place, *typical) + 9)) ** 2
+
+    def reweigh(_: int, trust: Array) -> Array:
+        return trust_in(_fit(constant._replace(weights=constant.weights * trust), rescale))
+
+    trust = trust_in(_first_fit(constant, rescale))
+    if xp is np:
+        trust = functools.reduce(lambda trust, i: reweigh(i, trust), range(5), trust)
+    else:
+        trust = jax.lax.fori_loop(0, 5, reweigh, trust)
+    return _fit(pairs._replace(weights=pairs.weights * trust), rescale), trust

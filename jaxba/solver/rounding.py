@@ -1,0 +1,42 @@
+"""How much of a cost is rounding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Bool, Float
+
+from jaxba.arrays import Array, is_float
+from jaxba.solver import collectives
+from jaxba.solver.cost import Evaluation
+from jaxba.solver.linearize import System
+from jaxba.solver.tiles import TiledProblem, Values
+from jaxba.solver.vectors import to_vector
+
+
+class Rounding(NamedTuple):
+    floor: Float[Array, ""]  # the cost that rounding the values alone would cause
+    noise: Float[Array, ""]  # in a difference of two costs
+
+    @classmethod
+    def at(cls, problem: TiledProblem, system: System, values: Values, evaluation: Evaluation) -> "Rounding":
+        cost = evaluation.cost
+        eps = jnp.finfo(cost.dtype).eps
+        magnitudes = to_vector(problem, {name: v.magnitudes(values[name]) for name, v in problem.variables.items()})
+        squares = jax.tree.map(lambda m, d: jnp.where(d > 0, (eps * m) ** 2, 0), magnitudes, system.diagonal)
+        floor = squares.dot(system.diagonal) / 8
+        return cls(floor, 4 * jnp.sqrt(cost * floor / jnp.maximum(evaluation.rows, 1)) + floor + 4 * eps * cost)
+
+
+def fits_exactly(problem: TiledProblem, rms_error: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether the residuals are as small beside the measurements as float32 can make them.
+
+    The floor cannot tell: it grows with the values, and so excuses any error once they have run off.
+    """
+    totals = jnp.zeros(2, rms_error.dtype)
+    for factor in (factor for factor in problem.factors if not factor.prior):
+        for data in filter(is_float, jax.tree.leaves(factor.row.data)):
+            sizes = jnp.where(factor.valid, abs(data).max(range(data.ndim - 2), initial=0), 0)
+            totals += jnp.stack([sizes.sum(), factor.valid.sum()]).astype(totals.dtype)
+    total, count = collectives.total(totals)
+    return rms_error <= 1e-5 * jnp.maximum(total / jnp.maximum(count, 1), 1)
