@@ -42,3 +42,13 @@ def bal_cost(parameters, scene):
 def bal_behind(parameters, scene):
     """How many of those observations are behind their camera."""
     return sum(int((depths <= 0).sum()) for _, depths in _bal_views(parameters, scene))
+
+
+def pose_distance(extrinsics, others):
+    """The root mean square distance between two sets of camera centres, after the best similarity."""
+    a, b = (-np.einsum("nji,nj->ni", x[:, :, :3], x[:, :, 3]) for x in map(np.float64, (extrinsics, others)))
+    a, b = a - a.mean(0), b - b.mean(0)
+    u, singular, vt = np.linalg.svd(b.T @ a)
+    signs = np.array([1, 1, np.linalg.det(u @ vt)])
+    moved = a @ (u * signs @ vt).T * (singular @ signs) / max((a**2).sum(), 1e-300)
+    return float(np.sqrt(((moved - b) ** 2).sum(1).mean()))

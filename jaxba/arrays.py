@@ -113,5 +113,24 @@ def in_precision(dtype: str, function: Callable[..., T], *arguments: Any, **opti
     def rounded(x: Array) -> Array:
         return jnp.asarray(x, {"float64": np.float32, "int64": np.int32}.get(jnp.result_type(x).name))
 
-    with jax.enable_x64(True):
+    def wide(*arguments: Any) -> T:
         return jax.tree.map(rounded, function(*cast_floats(arguments, np.float64), **options))
+
+    return _with_x64(jax.jit(wide))(*jax.tree.map(jnp.asarray, arguments))
+
+
+def _with_x64(jitted: Callable[..., T]) -> Callable[..., T]:
+    """`vmap` replays a function too, so it gets a rule that turns the setting on again."""
+
+    @jax.custom_batching.custom_vmap
+    def call(*arguments: Any) -> T:
+        with jax.enable_x64(True):
+            return jitted(*arguments)
+
+    @call.def_vmap
+    def batched(_: int, is_batched: Any, *arguments: Any) -> Any:
+        axes = jax.tree.map(lambda x: 0 if x else None, tuple(is_batched))
+        outputs = _with_x64(jax.jit(jax.vmap(jitted, axes)))(*arguments)
+        return outputs, jax.tree.map(lambda _: True, outputs)
+
+    return call

@@ -42,6 +42,9 @@ def _cleaned(values: Values, observed: Values) -> tuple[Values, Bool[Array, ""]]
 class _PosedFrame(Frame):
     """For problems with the variables "poses" and "points"."""
 
+    def projected(self, values: Values) -> Values:
+        return values | {name: _with_exact_rotations(values[name]) for name in values.keys() & {"poses", "rigs"}}
+
     def shifted(self, values: Values, offset: Float[Array, "3"]) -> Values:
         """The same scene with `offset` added to every position."""
         rotations = values["poses"][..., :3]
@@ -66,8 +69,11 @@ class _PosedFrame(Frame):
     def with_fixed_points(self, pins: gauge.Pins, parts: gauge.Parts, points: Variable) -> gauge.Pins:
         raise NotImplementedError
 
-    def nearness(self, parts: gauge.Parts, values: Values) -> Float[Array, "points"]:
+    def inverse_depths(self, point_images: Int[Array, "points"], values: Values) -> Float[Array, "points"]:
         raise NotImplementedError
+
+    def nearness(self, parts: gauge.Parts, values: Values) -> Float[Array, "points"]:
+        return self.inverse_depths(parts.point_images, values)
 
     def moved_points(self, similarity: gauge.Similarity, parts: gauge.Parts, points: Array) -> Array:
         raise NotImplementedError
@@ -94,10 +100,11 @@ class _PosedFrame(Frame):
 
     def leave(self, context: Any, solved: Values) -> Values:
         origin, gauge_context = context
-        solved = solved | {name: _with_exact_rotations(solved[name]) for name in solved.keys() & {"poses", "rigs"}}
+        solved = self.projected(solved)
         if gauge_context:
             problem, parts, free = gauge_context
-            parts = gauge.without_strays(parts, problem.values["poses"], solved["poses"])
+            states = ((x["poses"], self.inverse_depths(parts.point_images, x)) for x in (problem.values, solved))
+            parts = gauge.without_strays(parts, *states)
             given, found = ((x["poses"], self.nearness(parts, x)) for x in (problem.values, solved))
             if grips.follows_values(problem):
                 free = gauge.freedom(parts, *found, self._pins(problem, solved, parts))
@@ -124,11 +131,9 @@ class SceneFrame(_PosedFrame):
 
     def origin(self, values: Values, observed: Values, point_images: Int[Array, "points"]) -> Float[Array, "3"]:
         """Rounding moves a pixel by the point's distance from the origin over its depth, so near points count most."""
-        points, seen = values["points"], point_images >= 0
         if not len(values["poses"]):
-            return jnp.zeros(3, points.dtype)
-        squared = ((points - take(se3.center(values["poses"]), jnp.maximum(point_images, 0))) ** 2).sum(1)
-        weights = jnp.where(seen & (squared > 0), lax.rsqrt(squared), 0)
+            return jnp.zeros(3, values["points"].dtype)
+        points, weights = values["points"], self.inverse_depths(point_images, values)
         weighted, total = collectives.total(((weights[:, None] * points).sum(0), weights.sum()))
         return weighted / jnp.where(total > 0, total, 1)
 
@@ -144,6 +149,11 @@ class SceneFrame(_PosedFrame):
             if points.fixed is None
             else pins.adding(places=gauge.Marks(parts.point_images, points.fixed, points.values))
         )
+
+    def inverse_depths(self, point_images: Int[Array, "points"], values: Values) -> Float[Array, "points"]:
+        squared = ((values["points"] - take(se3.center(values["poses"]), jnp.maximum(point_images, 0))) ** 2).sum(1)
+        counts = (point_images >= 0) & (squared > 0)
+        return jnp.where(counts, lax.rsqrt(jnp.where(counts, squared, 1)), 0)
 
     def nearness(self, parts: gauge.Parts, values: Values) -> Float[Array, "points"]:
         return gauge.nearness(parts, values["poses"], values["points"])
@@ -161,7 +171,7 @@ class DepthFrame(_PosedFrame):
             return pins
         return pins.adding(scales=parts.by_image(parts.point_images, (~points.unfixed().any(1)).astype(np.int32)) > 0)
 
-    def nearness(self, parts: gauge.Parts, values: Values) -> Float[Array, "points"]:
+    def inverse_depths(self, point_images: Int[Array, "points"], values: Values) -> Float[Array, "points"]:
         return values["points"][:, 0]
 
     def moved_points(self, similarity: gauge.Similarity, parts: gauge.Parts, points: Array) -> Array:

@@ -76,13 +76,19 @@ def _turns(given: Float[Array, "images 3 4"], solved: Float[Array, "images 3 4"]
     return so3.to_quaternion(so3.multiply(given[..., :3].mT, solved[..., :3]))
 
 
-def without_strays(parts: Parts, given: Float[Array, "images 3 4"], solved: Float[Array, "images 3 4"]) -> Parts:
+def without_strays(
+    parts: Parts,
+    given: tuple[Float[Array, "images 3 4"], Float[Array, "points"]],
+    solved: tuple[Float[Array, "images 3 4"], Float[Array, "points"]],
+) -> Parts:
     """Gives no weight to a camera that is far from the others, or that the solve moved far more than the others.
 
-    The weights are smooth in the poses, and exactly 1 in a scene with no such camera.
+    Each state is a pair of poses and the points' inverse depths. The weights are smooth in them, and exactly 1 in a
+    scene with no such camera.
     """
-    centers, turns = jnp.stack([se3.center(given), se3.center(solved)], 1), _turns(given, solved)
-    tiny = jnp.finfo(centers.dtype).tiny ** 0.5
+    centers, turns = jnp.stack([se3.center(x[0]) for x in (given, solved)], 1), _turns(given[0], solved[0])
+    # Beside the depth, cameras this close together are in one place, and a move this short marks none of them out.
+    short = jnp.stack([parts.to_images(_SHORT_BASELINE / _mean_nearness(parts, x[1])) for x in (given, solved)], 1)
 
     def mean(weights: Array, x: Array) -> Array:
         return parts.to_images(dataclasses.replace(parts, weights=weights).camera_mean(x)).reshape(x.shape)
@@ -90,14 +96,13 @@ def without_strays(parts: Parts, given: Float[Array, "images 3 4"], solved: Floa
     def strayness(weights: Float[Array, "images"]) -> Float[Array, "images"]:
         middle, turn = jnp.split(mean(weights, jnp.concatenate([centers.reshape(-1, 6), turns], 1)), [6], 1)
         offsets = centers - middle.reshape(centers.shape)
-        # The last term keeps rounding from telling cameras apart that are in one place.
-        distances = jnp.sqrt((offsets**2).sum(2) + 1e-8 * lax.stop_gradient(centers**2).sum(2) + tiny)
-        sizes, turn = mean(weights, distances), turn.at[:, 0].set(_positive(turn[:, 0]))
-        before, after = jnp.unstack(offsets / _positive(sizes)[..., None], axis=1)
-        turned = 4 - 4 * (turns * turn).sum(1) ** 2 / (turn**2).sum(1)  # about the squared angle
-        # A move by less than a hundredth of the part's size marks no camera out, however still the others stay.
-        moves = jnp.sqrt(((so3.apply(so3.from_quaternion(turn), after) - before) ** 2).sum(1) + turned + 0.01**2)
-        return jnp.maximum(distances[:, 0] / _positive(sizes[:, 0]), moves / _positive(mean(weights, moves)))
+        distances = jnp.sqrt((offsets**2).sum(2) + short**2)
+        sizes, turn = _positive(mean(weights, distances)), jnp.concatenate([_positive(turn[:, :1]), turn[:, 1:]], 1)
+        before, after = jnp.unstack(offsets / sizes[..., None], axis=1)
+        shifted = ((so3.apply(so3.from_quaternion(turn), after) - before) ** 2).sum(1)
+        turned = 4 * abs(1 - (turns * turn).sum(1) ** 2 / (turn**2).sum(1))  # about the squared angle
+        moves = jnp.sqrt(shifted + turned + _SHORT_BASELINE**2 + (short[:, 0] / sizes[:, 0]) ** 2)
+        return jnp.maximum(distances[:, 0] / sizes[:, 0], moves / _positive(mean(weights, moves)))
 
     # A mean that strays have drawn towards themselves hides them, so soft weights first lead it back.
     found = lax.fori_loop(0, 8, lambda _, x: strayness(1 / (1 + (x / 2) ** 4)), jnp.zeros_like(turns[:, 0]))

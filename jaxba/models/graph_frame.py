@@ -37,6 +37,9 @@ class GraphFrame(Frame):
         rotations, *rest = self.group.split(poses)
         return poses if poses.ndim == 2 else self.group.join(so3.project(rotations), *rest)
 
+    def projected(self, values: Values) -> Values:
+        return {"poses": self._exact(values["poses"])}
+
     def enter(self, problem: TiledProblem, observed: Values) -> tuple[TiledProblem, Any]:
         variable, seen = problem.variables["poses"], observed["poses"]
         count, poses = (

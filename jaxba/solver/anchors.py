@@ -69,43 +69,53 @@ def outward_limit(perspective: Float[Array, "points"]) -> Float[Array, "points"]
     return REACH / jnp.maximum(perspective, 1 - REACH)
 
 
-class Bend(NamedTuple):
-    """What a point's step needs to be right to second order."""
+def screwed(steps: Float[Array, "poses 6"]) -> Float[Array, "poses 6"]:
+    """Steps that follow an arc. That is exact for cameras that circle a point, or that move as one with their points."""
+    turns, slides = jnp.split(steps, 2, 1)
+    across = jnp.cross(turns, slides)
+    return jnp.concatenate([turns, slides + across / 2 + jnp.cross(turns, across) / 6], 1)
 
-    perspective: Float[Array, "points"]
-    by_translation: Columns3  # the part of the step that answers the cameras' translations
+
+class Straight(NamedTuple):
+    """The part of the points' steps that answers the cameras' translations, and the turn that all cameras share."""
+
+    shifts: Columns3
+    turn: Float[Array, "3"]  # in the world's axes
 
 
 def follow(
     points: Float[Array, "points 3"],
     shifts: Float[Array, "points 3"],
     poses: Float[Array, "poses 3 4"],
+    moved_poses: Float[Array, "poses 3 4"],
     pose_steps: Float[Array, "poses 6"],
     anchors: Slot,
-    bend: Bend,
+    straight: Straight,
+    perspective: Float[Array, "points"],
 ) -> Float[Array, "points 3"]:
     """To first order `points + shifts`, but carried along with the anchor.
 
-    The part that answers translations is taken in a straight line, which is exact for it: as a baseline halves, so do
+    The `straight` part is taken in a straight line, which is exact for it: as a baseline halves, so do
     the depths. The rest is an angle, and so grows with the depth at which the point ends.
     """
     turns, slides = (so3.apply(poses[..., :3].mT, part) for part in jnp.split(pose_steps, 2, 1))
     table = jnp.concatenate([se3.center(poses), turns, slides], 1)
-    carry = se3.from_parts(so3.exp(-turns), se3.center(se3.retract(poses, pose_steps))).reshape(-1, 12)
+    carry = se3.from_parts(so3.exp(-turns), se3.center(moved_poses)).reshape(-1, 12)
     columns = _per_point(jnp.concatenate([table, carry], 1), anchors)
     center, turn, slide = columns[:3], columns[3:6], columns[6:9]
 
     ray = [p - c for p, c in zip(jnp.unstack(points, axis=1), center)]
-    straight = [t + s for t, s in zip(bend.by_translation, slide)]
-    angular = [s + r - t for s, r, t in zip(jnp.unstack(shifts, axis=1), _cross(turn, ray), bend.by_translation)]
+    whole = [sum(terms) for terms in zip(jnp.unstack(shifts, axis=1), _cross(turn, ray), slide)]
+    linear = [sum(terms) for terms in zip(straight.shifts, _cross(list(straight.turn), ray), slide)]
+    angular = [w - x for w, x in zip(whole, linear)]
     squared = dot(ray, ray)
     inverse = 1 / jnp.where(squared > 0, squared, 1)
-    straight_out, angular_out, perspective = dot(straight, ray) * inverse, dot(angular, ray) * inverse, bend.perspective
+    straight_out, angular_out = dot(linear, ray) * inverse, dot(angular, ray) * inverse
     limited = jnp.minimum(angular_out, outward_limit(perspective))
     growth = jnp.maximum(1 + perspective * straight_out, 1 - REACH) / (1 - perspective * limited)
     stretch = 1 + straight_out + growth * limited
     # In a camera's centre, a residual would be nothing but rounding.
     nearest = (1e-6 if squared.dtype.itemsize == 8 else 1e-4) * _typical_distance(ray, anchors)
     stretch = jnp.maximum(stretch, jnp.clip(nearest * jnp.sqrt(inverse), (1 - REACH) / (1 + abs(limited)), 1))
-    moved = [stretch * (r + a - angular_out * r) + s - straight_out * r for r, a, s in zip(ray, angular, straight)]
+    moved = [stretch * (r + a - angular_out * r) + s - straight_out * r for r, a, s in zip(ray, angular, linear)]
     return jnp.stack(together([dot(columns[i : i + 3], moved) + columns[i + 3] for i in (9, 13, 17)]), -1)

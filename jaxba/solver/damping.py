@@ -14,9 +14,10 @@ from jaxba.solver import collectives
 from jaxba.solver.linearize import System
 from jaxba.solver.methods import GaussNewton, Method
 from jaxba.solver.tiles import TiledProblem, Values
-from jaxba.solver.vectors import Vector, to_vector
+from jaxba.solver.vectors import Vector, from_vector, to_vector
 
 _MOST = 1e20
+GOOD = 0.75  # a step is good if it gains this share of what was predicted
 
 
 @pytree
@@ -74,7 +75,7 @@ def adapt(control: Control, method: Method, outcome: Outcome) -> tuple[Control, 
     """
     rounding_failed = ~outcome.positive & (control.damping <= 30 * control.least_damping)
     least = jnp.where(rounding_failed, 4 * control.least_damping, control.least_damping)
-    good = outcome.ratio > 0.75
+    good = outcome.ratio > GOOD
     if isinstance(method, GaussNewton):
         damping, stalled = jnp.maximum(method.damping, least), ~outcome.accepted & ~rounding_failed
     else:
@@ -105,12 +106,12 @@ def clamped_diagonal(problem: TiledProblem, system: System, values: Values, cost
     would otherwise be free to jump by any amount. The floor charges a value its share of the cost for a step as large
     as the values themselves, so it does not depend on units. Points that have limits of their own need none.
     """
-    floors = {}
+    floors, free = {}, from_vector(problem, system.free)
     for name, variable in problem.variables.items():
-        sizes = variable.magnitudes(values[name])
-        size = collectives.largest(lax.stop_gradient(jnp.where(jnp.isfinite(sizes), sizes, 0).max(0, initial=0)))
+        sizes = jnp.where(free[name], variable.magnitudes(lax.stop_gradient(values[name])), 0)
+        size, count = collectives.largest(sizes.max(0, initial=0)), free[name].sum(0, dtype=cost.dtype)
         size = jnp.maximum(size, 1) if variable.manifold.dof is None else jnp.where(size > 0, size, 1)
-        count = collectives.total(len(variable)) if variable.eliminate else len(variable)
+        count = collectives.total(count) if variable.eliminate else count
         # As a power of two it is constant nearby, which keeps the derivative of unrolled steps exact.
         floor = jnp.exp2(jnp.floor(jnp.log2(lax.stop_gradient(cost / jnp.maximum(count, 1) / size**2))))
         floors[name] = jnp.broadcast_to(floor[None], sizes.shape)

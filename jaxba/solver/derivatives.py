@@ -138,10 +138,11 @@ class RowModel:
         """F, such that F^T F is the row's reduced block, less its own E E^T if `root` is given."""
         c, jacobian = self.reduced_size, self._model_jacobian
         middle = self._weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
+        sizes = [middle[k, k] for k in range(len(middle))]
         if root is not None:
             absorbed = self._weigh_model(jacobian[:, c:] @ root.T)
             middle -= absorbed @ absorbed.T
-        return _upper_root(middle) @ jacobian[:, :c]
+        return _upper_root(middle, sizes) @ jacobian[:, :c]
 
 
 def step_ranges(variables: list[Variable]) -> list[slice]:
@@ -151,12 +152,12 @@ def step_ranges(variables: list[Variable]) -> list[slice]:
     return [slice(ends[slot] - variable.width, ends[slot]) for slot, variable in enumerate(variables)]
 
 
-def _upper_root(matrix: Any) -> Float[Array, "m m"]:
-    """The Cholesky factor of a small matrix that is positive semidefinite but for rounding."""
+def _upper_root(matrix: Any, sizes: list[Array]) -> Float[Array, "m m"]:
+    """The Cholesky factor of a small matrix that is positive semidefinite but for the rounding of these sizes."""
     size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
-    least = eps * sum(abs(matrix[k, k]) for k in range(size)) + jnp.finfo(matrix.dtype).tiny
     rows = []
     for k in range(size):
+        least = size * eps * abs(sizes[k]) + jnp.finfo(matrix.dtype).tiny
         row = jnp.concatenate([jnp.zeros(k, matrix.dtype), matrix[k, k:]])
         rows.append(row * jax.lax.rsqrt(jnp.maximum(abs(matrix[k, k]), least)))
         matrix = matrix - jnp.outer(rows[-1], rows[-1])

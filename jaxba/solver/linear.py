@@ -21,6 +21,8 @@ from jaxba.solver.tiles import TiledProblem, Values
 from jaxba.solver.vectors import Vector, from_vector
 
 LINEAR_SOLVERS = "pcg", "dense", "sparse"
+# A stronger solver's factor is kept for correcting the step up to this size. Room for it is cleared at every step.
+_KEPT_UNKNOWNS = 1500
 
 
 @pytree
@@ -52,14 +54,20 @@ class LinearSolver:
         )
         return inverse, collectives.everywhere(positive)
 
+    def invert_if(self, needed: Bool[Array, ""], reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
+        """`invert`, or else zeros."""
+        invert = jax.jit(LinearSolver.invert)
+        shapes = invert.eval_shape(self, reduced)
+        unused = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+        return lax.cond(needed, lambda: invert(self, reduced), unused)
+
     def preconditioner(self, reduced: Reduced, ill_conditioned: Bool[Array, ""]) -> pcg.Operator:
         """The inverse of whichever of the two solvers applies."""
         own = self.invert(reduced)[0]
         if not (stronger := self.stronger) or not reduced.size:
             return own
-        needed, shapes = self.gives_way(ill_conditioned), jax.eval_shape(lambda: stronger.invert(reduced)[0])
-        unused = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
-        strong = lax.cond(needed, lambda: stronger.invert(reduced)[0], unused)
+        needed = self.gives_way(ill_conditioned)
+        strong = stronger.invert_if(needed, reduced)[0]
         return lambda r: lax.cond(needed, lambda: strong(r), lambda: own(r))
 
 
@@ -77,8 +85,9 @@ def solve_tightly(
 class Step(NamedTuple):
     vector: Vector
     report: pcg.Report
-    inverse: Partial | None  # of the reduced matrix, from an exact solver
     curvature: Float[Array, ""]  # of the reduced matrix along the step, as a share of what the diagonal alone has
+    inverse: Partial | None  # of the reduced matrix, if an exact solver may have been used
+    has_inverse: Bool[Array, ""]  # one was
 
 
 def solve_step(
@@ -93,13 +102,17 @@ def solve_step(
 
     PCG may stop early once b^T x exceeds `enough`. If that is None, the solve is tight and has a derivative.
     """
-    constant = lax.stop_gradient(reduced)
-    prepared = None if solver.stronger else solver.invert(constant)
+    constant, stronger = lax.stop_gradient(reduced), solver.stronger
+    if stronger and stronger.is_exact and 0 < reduced.size <= _KEPT_UNKNOWNS:
+        has_inverse = solver.gives_way(ill_conditioned)
+        prepared = {stronger.kind: stronger.invert_if(has_inverse, constant)}
+    else:
+        has_inverse, prepared = np.bool_(solver.is_exact), {} if stronger else {solver.kind: solver.invert(constant)}
 
     def solve(
         solver: LinearSolver, multiply: pcg.Operator, right: Array, gain: Array = 0.0
     ) -> tuple[Array, pcg.Report]:
-        inverse, positive = prepared or solver.invert(constant)
+        inverse, positive = prepared.get(solver.kind) or solver.invert(constant)
         if solver.is_exact or not reduced.size:
             return jnp.where(positive, inverse(right), 0), pcg.Report(jnp.int32(0), positive, memory)
         if enough is None:
@@ -127,7 +140,8 @@ def solve_step(
         return x, (report, lax.stop_gradient((x * right).sum() / (x * x * reduced.system.diagonal.reduced).sum()))
 
     vector, (report, curvature) = reduced.solve(b, solve_reduced)
-    return Step(vector, report, prepared[0] if prepared and solver.is_exact else None, curvature)
+    exact = [prepared[x.kind][0] for x in (solver, stronger) if x and x.is_exact and x.kind in prepared]
+    return Step(vector, report, curvature, exact[0] if exact else None, has_inverse)
 
 
 def solve_linear(solver: LinearSolver, problem: TiledProblem, starts: Values) -> Values:

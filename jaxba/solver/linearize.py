@@ -25,6 +25,7 @@ class System:
     diagonal: Vector  # of the Gauss-Newton Hessian
     free: Vector  # of booleans: neither fixed nor without information
     parts: list[Part]  # those with reduced unknowns
+    other_parts: list[Part]  # those with only eliminated ones
     eliminated: dict[tuple[int, int], Float[Array, "n"]]  # the lower triangle of each diagonal block
     limit: Float[Array, "n"] | None  # on the last axis of the eliminated step
     perspective: Float[Array, "n"] | None  # of anchored points: see `anchors`
@@ -94,8 +95,8 @@ def linearize(
     free = jax.tree.map(lambda is_unfixed, d: is_unfixed & (d > 0), unfixed, diagonals)
     gradients = Vector(reduced[:, 0], eliminated[:width])
     shapes = tuple((name, (len(v), v.width)) for name in starts if (v := problem.variables[name]).width)
-    parts = [part for part in parts if part.c]
-    return System(gradients, diagonals, free, parts, blocks, limit, perspective, axes, shapes)
+    kinds = [part for part in parts if part.c], [part for part in parts if part.e and not part.c]
+    return System(gradients, diagonals, free, *kinds, blocks, limit, perspective, axes, shapes)
 
 
 def gradient(problem: TiledProblem, values: Values) -> Vector:

@@ -29,6 +29,10 @@ from jaxba.solver.tiles import TiledProblem, Values, tile
 class Frame:
     """A model's way into and out of the coordinates that it is solved in. This one changes nothing."""
 
+    def projected(self, values: Values) -> Values:
+        """The values as the solver reads them, with rotations that are not quite orthonormal made so."""
+        return values
+
     def enter(self, problem: TiledProblem, observed: Values) -> tuple[TiledProblem, Any]:
         """The problem to solve, and anything that `leave` needs. `observed` marks the values that some row reads."""
         return problem, None
@@ -94,7 +98,8 @@ def solve_whole(
     guarded = not isinstance(stages[0].method, GaussNewton)
     precision = np.result_type(widest, scored_in).name
     # The barrier makes sure that the rounded values are measured: XLA may skip a conversion to float32 and back.
-    return rescored(tiled, dataclasses.replace(result, solution=lax.optimization_barrier(solution)), precision, guarded)
+    result = dataclasses.replace(result, solution=lax.optimization_barrier(solution))
+    return rescored(tiled, result, frame.projected, precision, guarded)
 
 
 def solve_split(split: Split, *arguments: Any, **statics: Any) -> Result[Values]:

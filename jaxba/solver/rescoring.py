@@ -1,36 +1,50 @@
 """Measures the values that a solve returns, and holds its cost and status to that."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxba.arrays import Array, cast_floats, in_precision, with_value
+from jaxba.arrays import Array, cast_floats, in_precision, where, with_value
 from jaxba.solver.cost import evaluate
 from jaxba.solver.result import Result, Status
 from jaxba.solver.rounding import fits_exactly
 from jaxba.solver.tiles import TiledProblem, Values
 
+Projection = Callable[[Values], Values]
+
 # If rounding the solution adds more than this share to its cost, it cannot be called converged.
 _SPOILT = 1e-3
 
 
-def _scores(problem: TiledProblem, solution: Values, precision: str) -> tuple[Array, ...]:
+def _scores(
+    problem: TiledProblem, solution: Values, projected: Projection, precision: str, rounding: float
+) -> tuple[Array, ...]:
     problem, solution = cast_floats((problem, solution), precision)
 
+    def as_read(given: Array, exact: Array) -> Array:
+        """Rounding is part of what is measured. A larger flaw in a rotation is not, since the solver projects it."""
+        return where((abs(given - exact) > rounding).any(range(1, given.ndim)), exact, given)
+
     def score(values: Values) -> tuple[Array, ...]:
-        evaluation = evaluate(problem, values)
+        evaluation = evaluate(problem, jax.tree.map(as_read, values, projected(values)))
         return evaluation.cost, evaluation.rms_error, evaluation.behind
 
     cost, rms_error, behind = lax.map(score, jax.tree.map(lambda *x: jnp.stack(x), problem.values, solution))
     return cost, rms_error, behind, cost[1] <= cost[0]
 
 
-def rescored(problem: TiledProblem, result: Result[Values], precision: str, guarded: bool) -> Result[Values]:
+def rescored(
+    problem: TiledProblem, result: Result[Values], projected: Projection, precision: str, guarded: bool
+) -> Result[Values]:
     """`problem` holds the start, in the caller's frame. If `guarded`, a solution that costs more gives way to it."""
     arguments = lax.stop_gradient((problem, result.solution))
-    costs, rms_errors, behind, improved = in_precision(precision, _scores, *arguments, precision=precision)
+    rounding = 8 * max(float(jnp.finfo(x.dtype).eps) for x in result.solution.values())
+    scores = functools.partial(_scores, projected=projected, precision=precision, rounding=rounding)
+    costs, rms_errors, behind, improved = in_precision(precision, scores, *arguments)
     reverts = guarded & ~improved & result.usable
     cost, rms_error, behind = (jnp.where(reverts, x[0], x[1]) for x in (costs, rms_errors, behind))
     solution = jax.tree.map(

@@ -1,6 +1,7 @@
 """One iteration: propose a step, try it, and judge it."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jaxba.arrays import Array, first_true, pytree, static
 from jaxba.solver import collectives
 from jaxba.solver.cost import Evaluation, evaluate
-from jaxba.solver.damping import Control, Outcome, adapt, clamped_diagonal, gain_behind_clamp
+from jaxba.solver.damping import GOOD, Control, Outcome, adapt, clamped_diagonal, gain_behind_clamp
 from jaxba.solver.hessian import STATIONARY
 from jaxba.solver.linear import LinearSolver, solve_step
 from jaxba.solver.linearize import System, linearize
@@ -21,7 +22,7 @@ from jaxba.solver.result import Status
 from jaxba.solver.rounding import Rounding, fits_exactly
 from jaxba.solver.schur import eliminate
 from jaxba.solver.tiles import TiledProblem, Values
-from jaxba.solver.trial import bend_of, correct_step, try_step
+from jaxba.solver.trial import Correction, as_move, second_order, try_step
 from jaxba.solver.vectors import Vector, offsets
 
 RUNNING = int(Status.MAX_ITERATIONS)  # which is the right status if the loop ends now
@@ -100,19 +101,22 @@ def iterate(problem: TiledProblem, system: System, state: State, settings: Setti
     target = _polished(settings, state.evaluation, floor)
     enough = None if problem.differentiable else 2 * jnp.where(state.settled, target, negligible)
     reduced = eliminate(system, damping)
-    step, report, inverse, curvature = solve_step(
+    step, report, curvature, inverse, has_inverse = solve_step(
         reduced, descent, settings.linear_solver, enough, state.memory, control.ill_conditioned
     )
     pull = jax.tree.map(lambda b, d, x: jnp.where(x == 0, 0, b + d * x), descent, damping, step)
     predicted = lax.stop_gradient(step.dot(pull) / 2)
 
-    corrects = settings.stiff and guarded and inverse and not problem.differentiable
-    wanted = jnp.where(predicted > noise, _LEAST_RATIO * predicted, -jnp.inf) if guarded and not corrects else None
-    bend = bend_of(problem, reduced, step)
-    tried = try_step(problem, state.values, state.evaluation, bend, system.own_step(step), wanted)
-    if corrects and inverse:
-        tried = correct_step(problem, system, inverse, damping.reduced * step.reduced, state.evaluation, tried)
-    values, trial, decrease, length = tried
+    wanted = jnp.where(predicted > noise, _LEAST_RATIO * predicted, -jnp.inf) if guarded else None
+    move, correction = functools.partial(as_move, problem, state.values, reduced), None
+    if guarded and inverse and not problem.differentiable:
+        # A graph's factorisation is so dear that even a good step is worth correcting.
+        below = jnp.where(has_inverse & (predicted > noise), np.inf if settings.stiff else GOOD * predicted, -np.inf)
+        damped = jax.tree.map(lambda d, x: jnp.where(x == 0, 0, d * x), damping, step)
+        correction = Correction(below, lambda tried: move(second_order(reduced, inverse, damped, tried)))
+    values, trial, decrease, length = try_step(
+        problem, state.values, state.evaluation, system.perspective, move(step), wanted, correction
+    )
     # Below the noise of the cost, the model knows better than the measured decrease.
     unmeasurable = (predicted <= noise) & (abs(decrease) <= 2 * noise)
     ratio = jnp.where(unmeasurable, 1, decrease / predicted)

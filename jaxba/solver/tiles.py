@@ -205,17 +205,21 @@ class TiledProblem:
         """Moves each value by its step, `[n, width]`."""
         return {name: jax.vmap(v.retract_one)(values[name], steps[name]) for name, v in self.variables.items()}
 
-    def retract(self, values: Values, steps: Values, bend: anchors.Bend | None) -> Values:
-        """The same to first order, but anchored points follow their poses."""
-        moved = self.retract_separately(values, steps)
-        for name, variable in self.variables.items():
-            if variable.anchors and bend:
-                host = variable.anchors.variable
-                host_steps = self.variables[host].spread_axes(steps[host])
-                poses = values[host], host_steps
-                followed = anchors.follow(values[name], steps[name], *poses, variable.anchors, bend)
-                moved[name] = where(variable.unfixed().any(1), followed, values[name])
-        return moved
+    def retract(
+        self, values: Values, steps: Values, straight: anchors.Straight | None, perspective: Array | None
+    ) -> Values:
+        """The same to first order, but anchored points follow their poses, which then move along screws."""
+        name = self.eliminated
+        if not name or not straight or not (anchored := self.variables[name].anchors):
+            return self.retract_separately(values, steps)
+        host, points = self.variables[anchored.variable], self.variables[name]
+        pose_steps = host.spread_axes(steps[anchored.variable])
+        moved = self.retract_separately(
+            values, steps | {anchored.variable: host.select_axes(anchors.screwed(pose_steps))}
+        )
+        poses = values[anchored.variable], moved[anchored.variable], pose_steps
+        followed = anchors.follow(values[name], steps[name], *poses, anchored, straight, perspective)
+        return moved | {name: where(points.unfixed().any(1), followed, values[name])}
 
 
 def tile(problem: Problem, layouts: tuple[Layout | None, ...], loss: Loss) -> TiledProblem:

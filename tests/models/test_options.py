@@ -57,9 +57,9 @@ def test_a_users_loss_resists_outliers():
 
 
 def test_a_non_finite_trial_step_is_rejected():
-    """From x = 10, the full step on log(x) goes negative."""
+    """From x = 100, the step on log(x) goes negative, and so does a quarter of it."""
     factor = jaxba.Factor(jnp.log, (jaxba.Slot("x", np.arange(1)),))
-    result = jaxba.solve(jaxba.Problem({"x": jaxba.Variable(np.array([[10.0]]))}, (factor,)))
+    result = jaxba.solve(jaxba.Problem({"x": jaxba.Variable(np.array([[100.0]]))}, (factor,)))
     assert result.history.cost[1] == result.initial_cost
     assert result.converged
     assert_allclose(result.solution.values["x"], 1)
