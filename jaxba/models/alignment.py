@@ -181,6 +181,8 @@ def in_frame_of_priors(scene: Scene, fixed: Fixed) -> Scene:
             return np.True_
         return namespace(choices).asarray([namespace(x).any(x) for x in choices]).any()
 
+    if not scene.local_priors:
+        return scene
     measured = scene.right_x is not None or scene.measured_depths is not None
     sized = any_of(measured, fixed.rigs if scene.rig else False)
     return _aligned(scene, ~any_of(fixed.poses, fixed.rotations, fixed.points), ~sized)

@@ -23,8 +23,8 @@ from jaxba.solver.problem import Slot
 
 Columns3 = list[Float[Array, "points"]]
 
-# On real scenes, anything from 0.001 to 0.03 does about as well.
-_DEPTH_DAMPING = 0.005
+# On real scenes, a third of each or three times as much does about as well.
+_ALL_DEPTHS, _NEAR_DEPTHS = 0.1, 0.005
 
 
 def _cross(a: Columns3, b: Columns3) -> Columns3:
@@ -44,13 +44,15 @@ def _typical_distance(ray: Columns3, anchors: Slot) -> Float[Array, ""]:
     return (count / jnp.where(total > 0, total, 1)) ** 2
 
 
-def depth_damping(damping: Float[Array, ""], ray: Columns3, anchors: Slot) -> Float[Array, ""]:
-    """Over a row's squared depth, the damping of that depth as a share of the row's information about its point.
+def depth_damping(damping: Float[Array, ""], ray: Columns3, anchors: Slot) -> Float[Array, "2"]:
+    """a and b, where a row's depth z is damped by a + b / z^2 times the row's information about a sideways step.
 
     A step's error in a row is the relative change of its depth times the shift of its projection, and a camera's step
     shifts near points the most. Damping the point itself would not do, since the whole scene can move around it.
+    The first term keeps far points from overshooting in the first, rough steps. Later it would hold them back.
     """
-    return _DEPTH_DAMPING * damping * _typical_distance(ray, anchors) ** 2
+    early = _ALL_DEPTHS * jnp.maximum(damping - 1e-6, 0)
+    return jnp.stack([early, _NEAR_DEPTHS * damping * _typical_distance(ray, anchors) ** 2])
 
 
 def ray_axes(points: Float[Array, "points 3"], poses: Float[Array, "poses 3 4"], anchors: Slot) -> list[Columns3]:

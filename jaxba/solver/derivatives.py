@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxba.arrays import Array
+from jaxba.solver.manifolds import POSE
 from jaxba.solver.problem import Variable
 from jaxba.solver.tiles import Row
 
@@ -28,7 +29,7 @@ class RowModel:
     variables: list[Variable]
     values: list[Array]
     row: Row
-    depth_damping: Float[Array, ""] | None = None
+    depth_damping: Float[Array, "2"] | None = None  # see `anchors.depth_damping`
 
     @property
     def ranges(self) -> list[slice]:
@@ -77,8 +78,13 @@ class RowModel:
 
     @functools.cached_property
     def _depth_stiffness(self) -> Float[Array, ""]:
-        across = self.jacobian[:, self.reduced_size :]
-        return self.depth_damping * (across * self.weigh(across)).sum() / self._moved_depth(self.zero)[0] ** 2
+        """One column of the Jacobian tells how much the row knows about its point: that of a sideways step."""
+        poses = [(v, axes) for v, axes in zip(self.variables, self.ranges) if v.manifold is POSE and 3 in v.free_axes]
+        if not poses or self.depth_damping is None:
+            return jnp.zeros((), self.zero.dtype)
+        column = self.jacobian[:, poses[0][1].start + poses[0][0].free_axes.index(3)]
+        nearness = 1 / self._moved_depth(self.zero)[0]  # a projection has this already
+        return (column @ self.weigh(column)) * (self.depth_damping[0] + self.depth_damping[1] * nearness**2)
 
     def _model(self, step: Float[Array, "c+e"]) -> Float[Array, "M"]:
         """What the Gauss-Newton Hessian is made of: the residual, then the depth if that is damped."""
@@ -136,6 +142,8 @@ class RowModel:
 
     def block_root(self, root: Float[Array, "e e"] | None) -> Float[Array, "M c"]:
         """F, such that F^T F is the row's reduced block, less its own E E^T if `root` is given."""
+        if root is not None and self.depth_damping is not None:  # a preconditioner does as well without
+            return dataclasses.replace(self, depth_damping=None).block_root(root)
         c, jacobian = self.reduced_size, self._model_jacobian
         middle = self._weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
         sizes = [middle[k, k] for k in range(len(middle))]

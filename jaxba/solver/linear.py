@@ -121,7 +121,7 @@ def solve_step(
         improved = recycled.improve(inverse, reduced.system.free.reduced) if recycled else inverse
         # Directions of little curvature hardly show in the residual, however far off the values are along them.
         tolerance, least_gain = (
-            jnp.where(ill_conditioned, *x).astype(right.dtype) for x in ((1e-6, 1e-2), (0.01, 0.1))
+            jnp.where(ill_conditioned, *x).astype(right.dtype) for x in ((1e-6, 1e-2), (0.01, 0.2))
         )
         x, report = pcg.conjugate_gradient(
             multiply, improved, right, tolerance, enough - gain, memory=recycled, least_gain=least_gain

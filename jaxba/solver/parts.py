@@ -58,7 +58,7 @@ class Part:
     values: list[Columns]
     columns: Int[Array, "groups c"]  # places in the reduced vector
     curvature: Float[Array, ""] | None
-    depth_damping: Float[Array, ""] | None
+    depth_damping: Float[Array, "2"] | None
     differentiable: bool = static()
     number: int = static()  # among the problem's factors
 

@@ -20,6 +20,9 @@ from jaxba.solver.tuning import tuning
 
 Operator = Callable[[Array], Array]
 
+# The rest of a step costs about this many iterations, so to stop sooner on a small gain saves little.
+_FEWEST = 10
+
 
 class Report(NamedTuple):
     iterations: Int[Array, ""]
@@ -102,7 +105,7 @@ def conjugate_gradient(
     slack: Float[Array, "reduced"] | None = None,
     memory: Memory | None = None,
     limit: Array | None = None,
-    least_gain: Array = 0.1,
+    least_gain: Array = 0.0,
 ) -> tuple[Float[Array, "reduced"], Report]:
     """Runs until the residual has shrunk by `tolerance`, or a direction has negative curvature.
 
@@ -125,7 +128,7 @@ def conjugate_gradient(
         z = collectives.average(precondition(residual))
         size, added, iterations = (residual * z).sum(), length * state.size, state.report.iterations + 1
         gain = state.gain + added
-        stagnant = (gain > enough) & (iterations.astype(b.dtype) * added < least_gain * gain)
+        stagnant = (gain > enough) & (iterations >= _FEWEST) & (iterations.astype(b.dtype) * added < least_gain * gain)
         best = state.best
         if slack is not None:  # once only rounding is left in the residual, x runs off along the null space
             best = jnp.where(size < best[1], x, best[0]), jnp.fmin(size, best[1])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxba.arrays import Array, cast_floats, in_precision, where, with_value
@@ -21,31 +22,42 @@ _SPOILT = 1e-3
 
 
 def _scores(
-    problem: TiledProblem, solution: Values, projected: Projection, precision: str, rounding: float
-) -> tuple[Array, ...]:
-    problem, solution = cast_floats((problem, solution), precision)
+    problem: TiledProblem, solution: Values, claimed: Array, projected: Projection, precision: str, rounding: float
+) -> tuple[Array, Array]:
+    """Rows of (cost, RMS error, behind) for the start and the solution, and whether the solution is no worse."""
+    problem, solution, claimed = cast_floats((problem, solution, claimed), precision)
 
     def as_read(given: Array, exact: Array) -> Array:
         """Rounding is part of what is measured. A larger flaw in a rotation is not, since the solver projects it."""
         return where((abs(given - exact) > rounding).any(range(1, given.ndim)), exact, given)
 
-    def score(values: Values) -> tuple[Array, ...]:
-        evaluation = evaluate(problem, jax.tree.map(as_read, values, projected(values)))
-        return evaluation.cost, evaluation.rms_error, evaluation.behind
+    def score(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, scores = carry
+        values = jax.tree.map(functools.partial(jnp.where, row == 0), problem.values, solution)
+        found = evaluate(problem, jax.tree.map(as_read, values, projected(values)))
+        return row - 1, scores.at[row].set(jnp.stack([found.cost, found.rms_error, found.behind]))
 
-    cost, rms_error, behind = lax.map(score, jax.tree.map(lambda *x: jnp.stack(x), problem.values, solution))
-    return cost, rms_error, behind, cost[1] <= cost[0]
+    def in_doubt(carry: tuple[Array, Array]) -> Array:
+        """The loop's own cost for the start will do if it was right about the solution, and gained much."""
+        row, cost = carry[0], carry[1][1, 0]
+        clear = (abs(cost - claimed[1, 0]) < 1e-5 * cost) & (cost < 0.9 * claimed[0, 0])
+        return (row == 1) | ((row == 0) & ~clear)
+
+    scores = lax.while_loop(in_doubt, score, (np.int32(1), claimed))[1]
+    return scores, scores[1, 0] <= scores[0, 0]
 
 
 def rescored(
     problem: TiledProblem, result: Result[Values], projected: Projection, precision: str, guarded: bool
 ) -> Result[Values]:
     """`problem` holds the start, in the caller's frame. If `guarded`, a solution that costs more gives way to it."""
-    arguments = lax.stop_gradient((problem, result.solution))
+    claimed = jnp.array([[result.initial_cost, result.initial_rms_error, 0], [result.cost, result.rms_error, 0]])
+    arguments = lax.stop_gradient((problem, result.solution, claimed))
     rounding = 8 * max(float(jnp.finfo(x.dtype).eps) for x in result.solution.values())
-    scores = functools.partial(_scores, projected=projected, precision=precision, rounding=rounding)
-    costs, rms_errors, behind, improved = in_precision(precision, scores, *arguments)
-    reverts = guarded & ~improved & result.usable
+    scores, improved = in_precision(
+        precision, _scores, *arguments, projected=projected, precision=precision, rounding=rounding
+    )
+    (costs, rms_errors, behind), reverts = scores.T, guarded & ~improved & result.usable
     cost, rms_error, behind = (jnp.where(reverts, x[0], x[1]) for x in (costs, rms_errors, behind))
     solution = jax.tree.map(
         lambda x, given: with_value(x, jnp.where(reverts, given.astype(x.dtype), x)), result.solution, problem.values

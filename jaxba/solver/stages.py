@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Bool
 
 from jaxba.arrays import Array, anywhere_in_batch, cast_floats, in_precision
+from jaxba.solver.cost import evaluate
 from jaxba.solver.loop import minimize
 from jaxba.solver.result import Result, Status, continued
 from jaxba.solver.step import Settings
@@ -34,6 +35,11 @@ def _stage(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], V
     return cast_floats(in_precision(settings.precision, run, problem, settings), dtype)
 
 
+def _initial(problem: TiledProblem) -> dict[str, Array]:
+    evaluation = evaluate(problem, problem.values)
+    return {"initial_cost": evaluation.cost, "initial_rms_error": evaluation.rms_error}
+
+
 def minimize_in_stages(problem: TiledProblem, stages: tuple[Settings, ...]) -> tuple[Result[Values], Values]:
     """The result, and what rounding it to the problem's dtype dropped from its solution."""
     if len(stages) == 1:
@@ -47,7 +53,9 @@ def minimize_in_stages(problem: TiledProblem, stages: tuple[Settings, ...]) -> t
         remaining = jnp.where(goes_on, last.max_iterations - earlier.iterations, 0)
         settings = dataclasses.replace(last, control=control, max_iterations=remaining)
         later, dropped = _stage(problem.with_values(earlier.solution), settings)
-        whole = continued(earlier, later, last.capacity), dropped
+        # Float32 may have been wrong about the start too.
+        initial = in_precision(last.precision, _initial, problem)
+        whole = dataclasses.replace(continued(earlier, later, last.capacity), **initial), dropped
         # With no iterations left to polish, the first stage's verdict stands.
         used = goes_on & ((remaining > 0) | ~earlier.converged)
         return jax.tree.map(lambda new, old: jnp.where(used, new, old).astype(old.dtype), whole, (earlier, remainders))

@@ -236,6 +236,9 @@ def _tile_factor(
     factor: Factor, variables: dict[str, Variable], layout: Layout | None, loss: Loss
 ) -> tuple[TiledFactor, Bool[Array, ""]]:
     def tiled(x: Array) -> Array:
+        if layout and 1 < math.prod(x.shape[1:]) <= 9:  # a few gathers are faster than one and a transposition
+            columns = jnp.unstack(jnp.reshape(x, (len(x), -1)), axis=1)
+            return jnp.stack([tiled(column) for column in columns]).reshape(*x.shape[1:], *layout.rows.shape)
         x = take(x, jnp.maximum(layout.rows, 0)) if layout else x if factor.grid else x[:, None]
         return jnp.moveaxis(x, (0, 1), (-2, -1))
 

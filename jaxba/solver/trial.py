@@ -127,7 +127,11 @@ def try_step(
         moved = _moved(*constant, path)
         after, decrease = evaluate(constant[0], moved), jnp.zeros_like(before.cost)
         for old, new, crossed in zip(before.row_costs, after.row_costs, crossings(after)):
-            decrease += tile_sums([jnp.where(crossed, jnp.minimum(old - new, 0), old - new)])[0].sum()
+            # XLA gives a lone sum to a library whose threads take long to wake, so it is taken in two parts.
+            gains, losses = tile_sums(
+                [jnp.where(crossed, 0, old - new), jnp.where(crossed, jnp.minimum(old - new, 0), 0)]
+            )
+            decrease += (gains + losses).sum()
         return Trial(moved, after, collectives.total(decrease), path.length)
 
     def shortened(carry: _Attempts) -> Array:
