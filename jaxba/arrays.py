@@ -48,6 +48,14 @@ def cast_floats(tree: T, dtype: Any) -> T:
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else x, tree)
 
 
+def renewed(tree: T) -> T:
+    """New views of the NumPy arrays, for a call that sets x64.
+
+    JAX 0.10.1 remembers its copy of each array, and would hand one made with x64 off to a program with it on.
+    """
+    return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
+
+
 def where(condition: Array, a: Array, b: Array) -> Array:
     """`where` with the condition aligned to the leading axes."""
     xp = namespace(condition, a, b)

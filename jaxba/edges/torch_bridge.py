@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxba.arrays import Array, has_x64, is_float
+from jaxba.arrays import Array, has_x64, is_float, renewed
 
 try:
     import torch
@@ -84,7 +84,7 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         output_structures = []
 
         def run(arrays: list[Array]) -> Any:
-            outputs, pullback = compiled(structure, constants, learned, others | dict(zip(tensors, arrays)))
+            outputs, pullback = compiled(structure, constants, learned, renewed(others) | dict(zip(tensors, arrays)))
             output_structures.append(jax.tree.structure(outputs))
             return jax.tree.leaves(outputs), pullback
 

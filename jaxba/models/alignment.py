@@ -87,7 +87,9 @@ def _moved(scene: Scene, fit: Fit) -> dict[str, Any]:
 
 def _moved_on_host(scene: Scene, fit: Fit) -> Scene:
     dtype = scene.local_points.dtype
-    wide = {name: np.asarray(getattr(scene, name), float) for name in ("local_extrinsics", "local_points")}
+    wide: dict[str, Any] = {
+        name: np.asarray(getattr(scene, name), float) for name in ("local_extrinsics", "local_points")
+    }
     moved = dataclasses.replace(scene, **_moved(dataclasses.replace(scene, **wide), fit))
     if scene.origin:
         zeros = jax.tree.map(np.zeros_like, scene.origin)
@@ -108,9 +110,9 @@ def _near_far_priors(scene: Scene, pairs: Pairs) -> Scene:
         if prior.residual.grip is not Grip.PLACE:
             return prior
         data = jnp.asarray(prior.data) - (position - old)[None]
-        was_rounded = prior.remainders is not None and data.dtype == np.float32
-        remainders = jax.tree.map(jnp.zeros_like, prior.remainders)
-        return dataclasses.replace(prior, data=data + prior.remainders if was_rounded else data, remainders=remainders)
+        if prior.remainders is not None and data.dtype == np.float32:
+            data += prior.remainders
+        return dataclasses.replace(prior, data=data, remainders=jax.tree.map(jnp.zeros_like, prior.remainders))
 
     origin = Origin(position, *(jnp.zeros((len(x), 3), dtype) for x in (scene.local_extrinsics, scene.local_points)))
     return dataclasses.replace(scene, origin=origin, local_priors=tuple(map(relative, scene.local_priors)))

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, cast_floats, exact_products, is_traced
+from jaxba.arrays import Array, cast_floats, exact_products, is_traced, renewed
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.fixed import Fixed
 from jaxba.models.scene import Scene
@@ -85,7 +85,7 @@ def covariance(scene: Scene, *, fixed: Fixed | None = None, loss: Loss | None = 
     problem = scene.to_problem(fixed)
     check_structure(problem)
     with jax.enable_x64(True):
-        found = _compiled(problem, Plan(lay_out(problem)), loss or Squared(), scene.frame)
+        found = _compiled(*renewed((problem, Plan(lay_out(problem)), loss or Squared())), scene.frame)
         blocks, joint, determined, held = jax.device_get(found)
     if not determined:
         hint = "some poses or intrinsics are not determined: fix them or give them priors; diagnose lists weak images"

@@ -72,7 +72,7 @@ def outward_limit(perspective: Float[Array, "points"]) -> Float[Array, "points"]
 
 
 def screwed(steps: Float[Array, "poses 6"]) -> Float[Array, "poses 6"]:
-    """Steps that follow an arc. That is exact for cameras that circle a point, or that move as one with their points."""
+    """Steps along arcs, which are exact for cameras that circle a point, or that move as one with their points."""
     turns, slides = jnp.split(steps, 2, 1)
     across = jnp.cross(turns, slides)
     return jnp.concatenate([turns, slides + across / 2 + jnp.cross(turns, across) / 6], 1)

@@ -17,6 +17,7 @@ from jaxba.solver.tiles import TiledProblem, Values
 from jaxba.solver.vectors import Vector, from_vector, to_vector
 
 _MOST = 1e20
+FUTILE_STEPS = 3
 GOOD = 0.75  # a step is good if it gains this share of what was predicted
 
 
@@ -52,6 +53,15 @@ class Control:
             begun=earlier.begun,
             ill_conditioned=self.ill_conditioned | earlier.ill_conditioned,
         )
+
+    @property
+    def at_limit(self) -> Bool[Array, ""]:
+        """Whether steps have stopped getting smaller, at a size that rounding hides."""
+        return self.futile_steps >= FUTILE_STEPS
+
+    @property
+    def needs_float64(self) -> Bool[Array, ""]:
+        return self.in_float64 | self.ill_conditioned | self.at_limit
 
     def hiding(self, method: Method) -> Float[Array, ""]:
         """By how much the damping may understate the gain along a weak direction."""

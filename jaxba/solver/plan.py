@@ -88,7 +88,7 @@ def stronger_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
         return None
     fits = group_count(problem, factor) <= _BAND_GROUPS and len({s.variable for s in factor.slots}) == len(factor.slots)
     band = sparse.analyze(problem, (None,) * len(problem.factors), guess=True) if fits else None
-    return band and LinearSolver("sparse", band)
+    return LinearSolver("sparse", band) if band else None
 
 
 def _is_long(problem: Problem, factor: Factor) -> bool:
@@ -145,4 +145,4 @@ def strengthened(problem: Problem, plan: Plan) -> Plan:
     """
     if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
         return dataclasses.replace(plan, long=True)
-    return analyze(problem, devices=plan.split and list(plan.split.mesh.devices), long=True)
+    return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)

@@ -41,7 +41,7 @@ class Request:
     def stages(
         self, problem: Problem, plan: planning.Plan, max_iterations: int, resume: Result[Values] | None
     ) -> tuple[Settings, ...]:
-        """Under a trace, all stages that may be needed. Otherwise the next one, `provisional` if another can follow."""
+        """Under a trace, all stages that may be needed. Otherwise the next one."""
         kind = planning.choose_linear_solver(problem, plan) if self.linear_solver == "auto" else self.linear_solver
         solver = LinearSolver(kind, plan.structure if kind == "sparse" else None)
         dtype, widest = self._precisions(problem, plan, resume)
@@ -53,7 +53,7 @@ class Request:
         fits = solver.structure.checksum == sparse.checksum(problem) if solver.structure else np.True_
         capacity, stiff = max(128, 1 << max_iterations.bit_length()), plan.long and not problem.eliminated
 
-        def stage(dtype: str, solver: LinearSolver, provisional: bool) -> Settings:
+        def stage(dtype: str, solver: LinearSolver, *may: bool) -> Settings:
             method = self.method or LevenbergMarquardt(_LONG_DAMPING if plan.long else LevenbergMarquardt.damping)
             method, tolerance = jax.tree.map(
                 lambda x: x if is_traced(x) else np.asarray(x, dtype), (method, self.tolerance)
@@ -61,12 +61,12 @@ class Request:
             control = Control.initial(method.damping, dtype, stiff, plan.long)
             control = control.after(resume.control) if resume else control
             limits = tolerance, np.int32(max_iterations)
-            return Settings(method, control, *limits, solver, fits, dtype, capacity, stiff, np.bool_(provisional))
+            return Settings(method, control, *limits, solver, fits, dtype, capacity, stiff, *map(np.bool_, may))
 
         if self.eager and (may_widen or not plan.long or not may_strengthen):
-            return (stage(dtype, solver, may_widen or may_strengthen),)
+            return (stage(dtype, solver, may_widen, may_strengthen),)
         stronger = planning.stronger_solver(problem, plan) if may_strengthen else None
-        last = stage(widest if may_widen else dtype, dataclasses.replace(solver, stronger=stronger), False)
+        last = stage(widest if may_widen else dtype, dataclasses.replace(solver, stronger=stronger))
         return (stage(dtype, solver, True), last) if may_widen else (last,)
 
     def _precisions(self, problem: Problem, plan: planning.Plan, resume: Result[Values] | None) -> tuple[str, str]:
@@ -88,7 +88,5 @@ class Request:
         worthwhile |= implicit and (tight or (not self.eager and rows <= tuning().float64_rows))
         needed = plan.long or any(factor.prior for factor in problem.factors)
         if resume:  # under a trace, the stage that it ended in is not known
-            needed |= not self.eager or bool(
-                resume.control.in_float64 | resume.control.ill_conditioned | wants_more(resume)
-            )
+            needed |= not self.eager or bool(resume.control.needs_float64 | wants_more(resume))
         return "float64" if worthwhile or needed else "float32", "float64"

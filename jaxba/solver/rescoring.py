@@ -64,7 +64,7 @@ def rescored(
     )
     exact = lax.cond(
         spoilt := result.converged & ~(cost <= (1 + _SPOILT) * lax.stop_gradient(result.cost)),
-        lambda: fits_exactly(arguments[0], rms_error),
+        lambda: fits_exactly(arguments[0], cost),
         lambda: False,
     )
     status = jnp.where(spoilt & ~exact, int(Status.PRECISION_LIMIT), result.status_code)

@@ -28,15 +28,17 @@ class Rounding(NamedTuple):
         return cls(floor, 4 * jnp.sqrt(cost * floor / jnp.maximum(evaluation.rows, 1)) + floor + 4 * eps * cost)
 
 
-def fits_exactly(problem: TiledProblem, rms_error: Float[Array, ""]) -> Bool[Array, ""]:
+def fits_exactly(problem: TiledProblem, cost: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether the residuals are as small beside the measurements as float32 can make them.
 
     The floor cannot tell: it grows with the values, and so excuses any error once they have run off.
     """
-    totals = jnp.zeros(2, rms_error.dtype)
-    for factor in (factor for factor in problem.factors if not factor.prior):
-        for data in filter(is_float, jax.tree.leaves(factor.row.data)):
-            sizes = jnp.where(factor.valid, abs(data).max(range(data.ndim - 2), initial=0), 0)
-            totals += jnp.stack([sizes.sum(), factor.valid.sum()]).astype(totals.dtype)
-    total, count = collectives.total(totals)
-    return rms_error <= 1e-5 * jnp.maximum(total / jnp.maximum(count, 1), 1)
+    allowed = jnp.zeros_like(cost)
+    for factor in problem.factors:
+        row, size = factor.row, jnp.ones(factor.valid.shape, cost.dtype)
+        for data in () if factor.prior else filter(is_float, jax.tree.leaves(row.data)):
+            size = jnp.maximum(size, abs(data).max(range(data.ndim - 2), initial=0))
+        weight = 1 if row.weight is None else row.weight
+        weight *= 1 if row.information is None else row.information.max(range(row.information.ndim - 2))
+        allowed += jnp.where(factor.valid, weight * (1e-5 * size) ** 2 / 2, 0).sum().astype(cost.dtype)
+    return cost <= collectives.total(allowed)

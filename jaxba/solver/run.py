@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxba.arrays import Array, has_x64, is_traced, namespace
+from jaxba.arrays import Array, has_x64, is_traced, namespace, renewed
 from jaxba.geometry.losses import Loss
 from jaxba.solver import plan as planning
+from jaxba.solver.damping import FUTILE_STEPS
 from jaxba.solver.linear import LINEAR_SOLVERS
 from jaxba.solver.memory import check_fits
 from jaxba.solver.methods import Implicit, Method, Unrolled
@@ -77,10 +78,14 @@ def run(
             problem, earlier.solution if earlier else problem.values, plan, loss, frame, request, stages
         )
         result = continued(result, earlier) if result else earlier
-        if not (eager and stages[-1].provisional and wants_more(earlier)):
+        stage, control = stages[-1], earlier.control
+        if not (
+            eager and wants_more(earlier) and (stage.may_widen or (stage.may_strengthen and control.ill_conditioned))
+        ):
             break
-        if not (remaining := remaining - int(earlier.iterations)):
-            result = dataclasses.replace(result, status_code=result.status_code * 0 + int(Status.MAX_ITERATIONS))
+        if not (remaining := remaining - int(earlier.iterations)):  # a resumed solve takes the next stage
+            control = dataclasses.replace(control, futile_steps=np.int32(FUTILE_STEPS * stage.may_widen))
+            result = dataclasses.replace(result, status_code=np.int32(Status.MAX_ITERATIONS), control=control)
             break
     result = dataclasses.replace(result, history=jax.tree.map(lambda x: x[: max_iterations + 1], result.history))
     return continued(resume, result) if resume else result
@@ -101,18 +106,15 @@ def _run_stages(
     needs_x64 = eager and (throughout or any(x.dtype == np.float64 for x in problem.values.values()))
     arguments = problem, start, plan, (loss, stages, request.gradient)
     with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
-        # JAX 0.10.1 remembers each array's copy for x64 on or off, and would hand it to a program for the other.
-        fresh = jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, arguments)
-        result = _launch(*fresh, eager, frame=frame, scored_in=request.scored_in)
+        result = _launch(*renewed(arguments), eager, frame=frame, scored_in=request.scored_in)
 
     device = next(iter(result.cost.devices())).device_kind if eager else jax.devices()[0].device_kind
     if eager and (namespace(problem) is np or (needs_x64 and not has_x64())):
         result = jax.tree.map(lambda x: np.array(x)[()], result)
     solver, precisions = stages[-1].linear_solver, [stage.precision for stage in stages]
     kinds = [solver.kind, *([solver.stronger.kind] if solver.stronger else [])]
-    names = {"linear_solver": kinds, "precision": precisions}
-    described = {name: x[0] + "".join(f" (or {other} if needed)" for other in x[1:]) for name, x in names.items()}
-    return dataclasses.replace(result, device=device, **described)
+    kind, precision = (x[0] + "".join(f" (or {other} if needed)" for other in x[1:]) for x in (kinds, precisions))
+    return dataclasses.replace(result, linear_solver=kind, precision=precision, device=device)
 
 
 def _launch(

@@ -25,7 +25,12 @@ def _stage(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], V
     dtype = jnp.result_type(*problem.values.values())
 
     def run(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], Values]:
-        result = minimize(*cast_floats((problem, settings), settings.precision))
+        problem, settings = cast_floats((problem, settings), settings.precision)
+        if settings.precision == "float64":
+            variables = problem.variables.items()
+            mended = {name: jax.vmap(unround)(v.values) for name, v in variables if (unround := v.manifold.unround)}
+            problem = problem.with_values(problem.values | mended)
+        result = minimize(problem, settings)
         if settings.precision == dtype.name:
             return result, jax.tree.map(jnp.zeros_like, result.solution)
         # A compiler may drop a conversion to float32 and back, but not this.

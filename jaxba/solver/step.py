@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +15,15 @@ from jaxba.solver import collectives
 from jaxba.solver.cost import Evaluation, evaluate
 from jaxba.solver.damping import GOOD, Control, Outcome, adapt, clamped_diagonal, gain_behind_clamp
 from jaxba.solver.hessian import STATIONARY
-from jaxba.solver.linear import LinearSolver, solve_step
+from jaxba.solver.linear import LinearSolver, Step, solve_step
 from jaxba.solver.linearize import System, linearize
 from jaxba.solver.methods import GaussNewton, Method
 from jaxba.solver.recycling import Memory
 from jaxba.solver.result import Status
 from jaxba.solver.rounding import Rounding, fits_exactly
-from jaxba.solver.schur import eliminate
+from jaxba.solver.schur import Reduced, eliminate
 from jaxba.solver.tiles import TiledProblem, Values
-from jaxba.solver.trial import Correction, as_move, second_order, try_step
+from jaxba.solver.trial import Correction, Trial, as_move, second_order, try_step
 from jaxba.solver.vectors import Vector, offsets
 
 RUNNING = int(Status.MAX_ITERATIONS)  # which is the right status if the loop ends now
@@ -46,7 +47,9 @@ class Settings:
     precision: str = static()
     capacity: int = static()  # of the history
     stiff: bool = static()  # a graph of edges, whose weights may differ by many orders
-    provisional: Bool[Array, ""] = np.False_  # stop at PRECISION_LIMIT once a stronger stage would do better
+    # With either of these, the loop stops at PRECISION_LIMIT as soon as the next stage would do better.
+    may_widen: Bool[Array, ""] = np.False_  # it has float64
+    may_strengthen: Bool[Array, ""] = np.False_  # it has a stronger linear solver
     polish: Bool[Array, ""] = np.False_  # go on past the tolerance, to where the gradient has nearly vanished
 
 
@@ -85,38 +88,67 @@ def model_at(problem: TiledProblem, state: State, settings: Settings) -> System:
     return linearize(problem, state.values, damping=jnp.maximum(state.control.damping, lax.stop_gradient(floor)))
 
 
-def iterate(problem: TiledProblem, system: System, state: State, settings: Settings) -> State:
-    """Tries one step from `system`, the model at `state.values`."""
-    method, cost, control = settings.method, state.evaluation.cost, state.control
-    guarded = not isinstance(method, GaussNewton)
-    negligible = settings.tolerance * cost
-    floor, noise = lax.stop_gradient(Rounding.at(problem, system, state.values, state.evaluation))
+class _Proposal(NamedTuple):
+    step: Step
+    reduced: Reduced
+    damped: Vector  # the damping times the step
+    predicted: Float[Array, ""]  # the decrease of the cost
+    held_back: Float[Array, ""]  # a decrease that the diagonal's floor may hide
 
-    scales = clamped_diagonal(problem, system, state.values, cost) if guarded else system.diagonal
+
+def _propose(problem: TiledProblem, system: System, state: State, settings: Settings, enough: Array) -> _Proposal:
+    """Solves the damped model. A step that gains less than `enough` could be the last, and is solved tightly."""
+    method, control, scales = settings.method, state.control, system.diagonal
+    if not isinstance(method, GaussNewton):
+        scales = clamped_diagonal(problem, system, state.values, state.evaluation.cost)
     damping = Vector(
         control.damping * scales.reduced,
         [(control.damping + jnp.ravel(method.point_damping)) * d for d in scales.eliminated],
     )
-    descent = jax.tree.map(jnp.negative, system.gradient)
-    target = _polished(settings, state.evaluation, floor)
-    enough = None if problem.differentiable else 2 * jnp.where(state.settled, target, negligible)
-    reduced = eliminate(system, damping)
-    step, report, curvature, inverse, has_inverse = solve_step(
-        reduced, descent, settings.linear_solver, enough, state.memory, control.ill_conditioned
-    )
-    pull = jax.tree.map(lambda b, d, x: jnp.where(x == 0, 0, b + d * x), descent, damping, step)
-    predicted = lax.stop_gradient(step.dot(pull) / 2)
+    reduced, descent = eliminate(system, damping), jax.tree.map(jnp.negative, system.gradient)
+    early = None if problem.differentiable else 2 * enough
+    step = solve_step(reduced, descent, settings.linear_solver, early, state.memory, control.ill_conditioned)
+    damped = jax.tree.map(lambda d, x: jnp.where(x == 0, 0, d * x), damping, step.vector)
+    pull = jax.tree.map(lambda b, d, x: jnp.where(x == 0, 0, b + d), descent, damped, step.vector)
+    held_back = gain_behind_clamp(*lax.stop_gradient((system, scales)))
+    return _Proposal(step, reduced, damped, lax.stop_gradient(step.vector.dot(pull) / 2), held_back)
 
-    wanted = jnp.where(predicted > noise, _LEAST_RATIO * predicted, -jnp.inf) if guarded else None
-    move, correction = functools.partial(as_move, problem, state.values, reduced), None
-    if guarded and inverse and not problem.differentiable:
+
+def _try(problem: TiledProblem, state: State, settings: Settings, proposal: _Proposal, noise: Array) -> Trial:
+    step, reduced, damped, predicted, _ = proposal
+    move = functools.partial(as_move, problem, state.values, reduced)
+    wanted = correction = None
+    if not isinstance(settings.method, GaussNewton):
+        wanted = jnp.where(predicted > noise, _LEAST_RATIO * predicted, -np.inf)
+    if wanted is not None and (inverse := step.inverse) and not problem.differentiable:
         # A graph's factorisation is so dear that even a good step is worth correcting.
-        below = jnp.where(has_inverse & (predicted > noise), np.inf if settings.stiff else GOOD * predicted, -np.inf)
-        damped = jax.tree.map(lambda d, x: jnp.where(x == 0, 0, d * x), damping, step)
-        correction = Correction(below, lambda tried: move(second_order(reduced, inverse, damped, tried)))
-    values, trial, decrease, length = try_step(
-        problem, state.values, state.evaluation, system.perspective, move(step), wanted, correction
-    )
+        below = np.inf if settings.stiff else GOOD * predicted
+        correction = Correction(
+            jnp.where(step.has_inverse & (predicted > noise), below, -np.inf),
+            lambda tried: move(second_order(reduced, inverse, damped, tried)),
+        )
+    perspective = reduced.system.perspective
+    return try_step(problem, state.values, state.evaluation, perspective, move(step.vector), wanted, correction)
+
+
+def _shows_ill_conditioning(proposal: _Proposal, solver: LinearSolver, floor: Array) -> Bool[Array, ""]:
+    weak = (proposal.step.curvature < _WEAK) & (proposal.predicted > 4 * floor)
+    if solver.stronger and solver.stronger.is_exact:
+        weak |= proposal.step.report.iterations > _LONG_RUN
+    return collectives.anywhere(weak)
+
+
+def iterate(problem: TiledProblem, system: System, state: State, settings: Settings) -> State:
+    """Tries one step from `system`, the model at `state.values`."""
+    method, cost = settings.method, state.evaluation.cost
+    guarded, negligible = not isinstance(method, GaussNewton), settings.tolerance * cost
+    floor, noise = lax.stop_gradient(Rounding.at(problem, system, state.values, state.evaluation))
+    target = _polished(settings, state.evaluation, floor)
+
+    proposal = _propose(problem, system, state, settings, jnp.where(state.settled, target, negligible))
+    report, predicted = proposal.step.report, proposal.predicted
+    values, trial, decrease, length = _try(problem, state, settings, proposal, noise)
+
     # Below the noise of the cost, the model knows better than the measured decrease.
     unmeasurable = (predicted <= noise) & (abs(decrease) <= 2 * noise)
     ratio = jnp.where(unmeasurable, 1, decrease / predicted)
@@ -129,45 +161,30 @@ def iterate(problem: TiledProblem, system: System, state: State, settings: Setti
     )
 
     ratio = jnp.where(length < 1, 0, ratio)  # the model was poor, however well a part of its step did
-    weak = solved & (curvature < _WEAK) & (predicted > 4 * floor)
-    if (stronger := settings.linear_solver.stronger) and stronger.is_exact:
-        weak |= report.iterations > _LONG_RUN
-    weak = collectives.anywhere(weak)
+    weak = solved & _shows_ill_conditioning(proposal, settings.linear_solver, floor)
     outcome = Outcome(accepted, report.positive, ratio, predicted, predicted <= negligible, solved & unmeasurable, weak)
-    control, stalled = adapt(control, method, outcome)
+    control, stalled = adapt(state.control, method, outcome)
 
     small = solved & (predicted * state.control.hiding(method) <= negligible)
-    small &= lax.stop_gradient(gain_behind_clamp(system, scales)) <= jnp.maximum(negligible, noise)
+    small &= proposal.held_back <= jnp.maximum(negligible, noise)
     stalled |= small & ~report.finished
-    settled = (state.settled & settings.polish) | (
-        small & report.finished & (unmeasurable | (abs(decrease) <= negligible))
-    )
-    at_limit = control.futile_steps >= 3
-    last = (state.iterations + 1 >= settings.max_iterations) | stalled | at_limit
+    settled = small & report.finished & (unmeasurable | (abs(decrease) <= negligible))
+    settled |= state.settled & settings.polish
+    last = (state.iterations + 1 >= settings.max_iterations) | stalled | control.at_limit
     done = settled & (~settings.polish | last | (solved & (predicted <= target)))
     at_floor = (evaluation.cost <= 4 * floor) & (predicted <= 4 * floor)
-    outgrown = done & (floor > 10 * negligible) if cost.dtype.itemsize == 4 else False
-    if cost.dtype.itemsize == 4 or not settings.linear_solver.is_exact:
-        outgrown |= control.ill_conditioned
+    exact = lax.cond(at_floor, fits_exactly, lambda *_: False, *lax.stop_gradient((problem, evaluation.cost)))
+    outgrown = (settings.may_widen | settings.may_strengthen) & control.ill_conditioned
+    outgrown |= settings.may_widen & done & (floor > 10 * negligible)
     reasons = {
-        Status.EXACT_FIT: lax.cond(
-            at_floor, lambda: fits_exactly(*lax.stop_gradient((problem, evaluation.rms_error))), lambda: False
-        ),
-        Status.PRECISION_LIMIT: at_floor | (settings.provisional & outgrown) | (at_limit & ~done),
+        Status.EXACT_FIT: exact,
+        Status.PRECISION_LIMIT: at_floor | outgrown | (control.at_limit & ~done),
         Status.CONVERGED: done,
         Status.STALLED: stalled,
     }
     status = first_true([(holds, int(reason)) for reason, holds in reasons.items()], RUNNING).astype(state.status.dtype)
-    return State(
-        values,
-        evaluation,
-        control,
-        settled,
-        state.iterations + 1,
-        state.linear_iterations + report.iterations,
-        status,
-        report.memory,
-    )
+    counts = state.iterations + 1, state.linear_iterations + report.iterations
+    return State(values, evaluation, control, settled, *counts, status, report.memory)
 
 
 def _polished(settings: Settings, evaluation: Evaluation, floor: Float[Array, ""]) -> Float[Array, ""]:

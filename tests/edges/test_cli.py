@@ -106,6 +106,7 @@ def test_a_colmap_model_with_priors_outliers_and_a_report(folder):
     jaxba.save(start.replace(image_names=names), folder / "sparse/0", format="colmap-text")
     positions = 30 * reference.centers(truth.extrinsics)[:, [1, 2, 0]] + (5e5, 4e6, 100)
     lines = [f"{name} {x} {y} {z}" for name, (x, y, z) in zip(names, positions)]
+    lines[5] = f"{names[5]} 0 0 0"  # a receiver with no fix yet
     (folder / "gps.txt").write_text("\r\n".join(["# name x y z", f"{lines[0]} 2 2 5", *lines[1:], "lost.jpg 1 2 3"]))
     options = "--position-priors gps.txt --max-error 4 --fix distortion --fix-camera 2 --fix-point 1"
     options += " --report report.html --json"

@@ -104,6 +104,21 @@ def test_the_drop_in_call_honours_options(choices):
         assert ours <= 1.001 * expected
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("views", [2, 4])
+def test_the_drop_in_call_leaves_out_what_is_behind_a_fisheye_as_colmap_does(views):
+    model = perturb(generated("SIMPLE_RADIAL_FISHEYE", (600, 512, 384, 0.05)))
+    point = model.point3D(1)
+    elements = [(element.image_id, element.point2D_idx) for element in point.track.elements]
+    for element in elements[views:]:
+        model.delete_observation(*element)
+    center = model.image(elements[0][0]).projection_center()
+    point.xyz = center + (center - point.xyz) / 2
+    theirs = adjusted(model)
+    jaxba.bundle_adjustment(model, options())
+    assert_allclose(model.camera(1).params, theirs.camera(1).params, rtol=1e-4, atol=1e-5)
+
+
 def test_covariances_agree_with_colmap(tmp_path):
     model = adjusted(generated())
     model.write(tmp_path)

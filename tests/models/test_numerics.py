@@ -239,6 +239,115 @@ def test_observations_that_start_behind_a_camera_count():
     assert "1 observation" in str(result)
 
 
+@pytest.mark.parametrize("jitter", [0, 1e-9, 1e-4])
+def test_points_that_start_on_a_cameras_axis(jitter, precision):
+    """That camera's distance, roll and focal length then hardly change any pixel."""
+    ahead = np.array([0, 0, 9]) + np.random.default_rng(0).normal(0, jitter, (20, 3))
+    result = solve(BASE.replace(points=se3.apply(se3.inverse(BASE.extrinsics[2]), ahead)), precision=precision)
+    assert result.status is Status.CONVERGED
+    assert reference.cost(result.solution) == pytest.approx(BEST, rel=1e-4)
+
+
+def test_a_clamped_diagonal_does_not_pass_for_convergence():
+    factor = jaxba.Factor(far_off, (jaxba.Slot("x", np.arange(1)),))
+    result = jaxba.solve(jaxba.Problem({"x": jaxba.Variable(np.zeros((1, 1)))}, (factor,)))
+    assert result.solution.values["x"] == pytest.approx(1e9)
+
+
+def far_off(x):
+    return 1e-9 * x - 1
+
+
+def circle_with(more_poses=(), more_points=()):
+    """Ten cameras that see 20 points. Further cameras see only the further points, which the first ones see too."""
+    truth = synthetic.tracks(10, 20)[1]
+    poses, points = (
+        np.r_[truth.extrinsics, np.reshape(more_poses, (-1, 3, 4))],
+        np.r_[truth.points, np.reshape(more_points, (-1, 3))],
+    )
+    image, point = np.indices((len(poses), len(points)))
+    seen = np.where(point < 20, (image < 10) & ((image + point) % 3 > 0), (image >= 10) | (image % 3 == 0))
+    return synthetic.observe(poses, points, *np.nonzero(seen), model="SIMPLE_PINHOLE", perturbation=0.2)[0]
+
+
+@pytest.mark.parametrize("distance", [1e3, 1e6])
+def test_stray_cameras_leave_the_others_in_place(distance):
+    rng = np.random.default_rng(0)
+    strays = se3.from_center(np.tile(np.eye(3), (2, 1, 1)), distance * rng.normal((0, 0, 1), 0.1, (2, 3)))
+    start = circle_with(strays, distance * rng.uniform((-0.3, -0.3, 1.8), (0.3, 0.3, 2.2), (14, 3)))
+    result = solve(start, cameras=range(IMAGES))
+    given, found = (reference.centers(x.extrinsics)[:10] for x in (start, result.solution))
+    assert result.rms_error < 0.7
+    assert_allclose(found.mean(0), given.mean(0), atol=1e-6)
+    assert abs(found - given).max() < 0.1
+
+
+def test_a_camera_that_the_solve_brings_back_leaves_the_others_in_place():
+    start = circle_with()
+    moved = start.replace(
+        extrinsics=reference.move_poses(start.extrinsics, np.outer(np.arange(10) == 4, [0, 0, 0, 0, 0, 6]))
+    )
+    a, b = (solve(x, cameras=range(IMAGES)).solution for x in (start, moved))
+    assert abs(a.points - b.points).max() < 0.02
+
+
+def zoomed(zoom):
+    """The base scene from this many times farther off, a few pixels from its minimum."""
+    poses, rng = TRUTH.extrinsics * [[1] * 4, [1] * 4, [1, 1, 1, zoom]], np.random.default_rng(0)
+    far = TRUTH.replace(extrinsics=poses, intrinsics=TRUTH.intrinsics * [[zoom, 1, 1], [1, zoom, 1], [1, 1, 1]])
+    far = far.replace(pixels=far.pixels + far.residuals() + rng.normal(0, 0.5, (100, 2)))
+    return far.replace(points=far.points + rng.normal(0, 0.03, (20, 3))), far
+
+
+def test_a_long_lens_converges():
+    start, truth = zoomed(1e3)
+    result = solve(start, cameras=range(5))
+    assert result.converged
+    assert result.cost <= solve(truth, cameras=range(5), tolerance=1e-12).cost * 1.0001 < reference.cost(truth)
+
+
+def two_parts(distance):
+    other = reference.transformed(BASE, shift=(distance, 0, 0))
+    return extended(BASE, other.extrinsics, other.points, BASE.image_index + 5, BASE.point_index + 20, BASE.pixels)
+
+
+@pytest.mark.parametrize("distance", [1e4, 1e6])
+def test_rounding_that_swamps_the_residuals_is_no_exact_fit(distance):
+    result = solve(two_parts(distance), precision="float32")
+    assert not result.converged
+    assert result.cost == pytest.approx(reference.cost(result.solution), rel=1e-6)
+    assert result.cost <= reference.cost(two_parts(distance)) * (1 + 1e-6)
+
+
+@pytest.mark.slow
+def test_auto_goes_on_in_float64_and_rescores_what_float32_input_gets_back():
+    result = solve(reference.single(two_parts(30)))
+    assert result.converged
+    assert result.cost == pytest.approx(reference.cost(result.solution), rel=1e-6)
+    for _ in range(3):  # from the minimum, rounding the result could only lose
+        before, result = reference.cost(result.solution), solve(result.solution)
+        assert result.converged
+        assert reference.cost(result.solution) <= before
+
+    far = jaxba.pad(two_parts(1e4), observations=10_001)
+    whole = jaxba.solve(far)
+    assert (whole.status, whole.precision) == (Status.CONVERGED, "float64")
+    assert reference.cost(whole.solution) == pytest.approx(2 * BEST, rel=1e-5)
+    assert (np.diff(whole.history.cost) <= 0).all()
+    result = None
+    for _ in range(30):  # a stage that ends with the call is not lost
+        result = result if result and result.converged else jaxba.solve(far, max_iterations=1, resume=result)
+    assert result.cost == pytest.approx(whole.cost, rel=1e-5)
+
+
+def test_rows_of_no_weight_do_not_spoil_an_exact_fit():
+    exact = reobserved(TRUTH.extrinsics, noise=0)[1]
+    wrong = np.arange(100) % 9 == 0
+    assert (
+        solve(exact.replace(pixels=exact.pixels + 50 * wrong[:, None], weights=1.0 - wrong)).status is Status.EXACT_FIT
+    )
+
+
 def test_statuses_are_distinct_and_true():
     exact = reobserved(TRUTH.extrinsics, noise=0)[1]
     for precision in ("auto", "float32"):

@@ -159,3 +159,35 @@ def test_derivatives_of_an_edge_across_half_a_turn(x64):
     assert first[5] == pytest.approx(2 * (2 * np.pi - 6.3), abs=1e-5)
     assert_allclose(first, slope(0), atol=1e-4)
     assert_allclose(second, reference.jacobian(slope, 6, 1e-4), atol=1e-4)
+
+
+@pytest.mark.parametrize("start", ["odometry", "zeros"])
+def test_a_false_closure_does_not_fold_the_map(start):
+    """The ring's odometry is weak enough that least squares would pull poses 30 and 70 together."""
+    graph, truth = ring("SE2")
+    measurements = graph.measurements.copy()
+    measurements[-2] = 0.1, 0.2, 0
+    graph = graph.replace(measurements=measurements, information=np.full((len(EDGES), 3), 10.0))
+    graph = graph.replace(poses=graph.poses * (start == "odometry"))
+    found = matrices(jaxba.solve(graph, loss=jaxba.Cauchy(1.0)).solution.poses)
+    distances = [np.linalg.norm(x[30, :2, 3] - x[70, :2, 3]) for x in (found, truth)]
+    assert distances[0] == pytest.approx(distances[1], rel=0.05)
+
+
+@pytest.mark.parametrize(("name", "lowest"), [("MIT", 40.345), ("torus3D", 12907.4)])
+def test_the_guess_finds_the_good_minimum_under_a_robust_loss_too(data, name, lowest):
+    """Those are the costs that are reached from the least-squares minimum."""
+    graph = jaxba.load(data / f"g2o/{name}.g2o")
+    assert 2 * jaxba.solve(graph, loss=jaxba.Cauchy(3.0)).cost <= lowest
+
+
+def plain_cauchy(squared):
+    return jax.numpy.log(1 + squared)
+
+
+def test_trusted_edges_escape_a_users_loss():
+    graph, _ = ring("SE2", trusted=np.arange(len(EDGES)) < COUNT)
+    result = jaxba.solve(graph, loss=jaxba.CustomLoss(plain_cauchy))
+    residuals = errors(graph, matrices(result.solution.poses))
+    squared = np.einsum("ki,kij,kj->k", residuals, graph.information, residuals)
+    assert result.cost == pytest.approx((squared[:COUNT].sum() + np.log1p(squared[COUNT:]).sum()) / 2)

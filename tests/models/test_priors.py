@@ -177,3 +177,69 @@ def test_a_float32_scene_keeps_its_shape_far_from_the_origin():
     assert len(aligned.priors) == 2
     assert_allclose(reference.centers(aligned.extrinsics), positions, atol=1e-4, rtol=0)
     assert reference.cost(aligned) == pytest.approx(reference.cost(TRUTH), rel=1e-3)
+
+
+def with_gps(fixes=lambda gps: gps, **noise):
+    """A collection in a frame of its own, with fixes in UTM, and where its cameras really are."""
+    start, truth = jaxba.synthetic.collection(12, 150, perturbation=0.3)
+    true = reference.centers(reference.transformed(truth, 10, (0.3, 2, 1), (500_000, 4_100_000, 200)).extrinsics)
+    gps = fixes(true + np.random.default_rng(0).normal(0, 0.03, true.shape))
+    return start.replace(priors=[priors.position(np.arange(12), gps, sigma=0.03, **noise)]), true
+
+
+@pytest.mark.parametrize("wild", [1, 4])
+@pytest.mark.parametrize("place", ["zeros", "nearby"])
+def test_wild_fixes_do_not_move_the_alignment(wild, place):
+    scene, true = with_gps(lambda gps: np.r_[(gps[:wild] + 200) * (place == "nearby"), gps[wild:]])
+    assert abs(reference.centers(jaxba.align_to_priors(scene).extrinsics) - true).max() < 1
+
+
+@pytest.mark.parametrize("same", [12, 8])
+def test_one_fix_for_most_photos_is_refused(same):
+    with pytest.raises(ValueError, match="one and the same position"):
+        jaxba.solve(with_gps(lambda gps: gps[np.maximum(np.arange(12), same - 1)])[0])
+
+
+def test_a_tripod_may_have_one_fix():
+    poses = reference.move_poses(TRUTH.extrinsics[[0] * 5], np.outer(range(5), [0.03, 0.04, 0.1, 1e-3, 0, 0]))
+    scene = TRUTH.replace(extrinsics=poses, priors=[priors.position(IMAGES, np.full((5, 3), 100.0), sigma=1)])
+    aligned = jaxba.align_to_priors(scene)
+    assert_allclose(reference.centers(aligned.extrinsics), 100, atol=0.01)
+    assert_allclose(aligned.depths(), scene.depths())
+
+
+@pytest.mark.slow
+def test_priors_in_another_frame_however_solve_is_called():
+    loss, nothing = jaxba.Cauchy(2.8), jaxba.Fixed(poses=np.zeros(12, bool))
+    scene, true = with_gps(lambda gps: np.r_[gps[:1] * 0, gps[1:]], loss=loss)
+    expected = jaxba.solve(scene, fixed=nothing)
+    assert abs(reference.centers(expected.solution.extrinsics) - true).max() < 1
+
+    jitted = jax.jit(jaxba.solve)
+    result = jitted(scene, fixed=nothing)
+    assert result.converged
+    assert result.cost == pytest.approx(expected.cost, rel=1e-3)
+    assert_allclose(result.solution.points, expected.solution.points, atol=5e-3, rtol=0)
+    assert reference.cost(result.solution) == pytest.approx(reference.cost(expected.solution), rel=1e-3)
+    held = jitted(scene, fixed=jaxba.Fixed(poses=np.arange(12) == 3)).solution
+    assert_allclose(held.extrinsics[3], scene.extrinsics[3], atol=1e-5)
+    assert not jitted(with_gps(lambda gps: gps[[0] * 12], loss=loss)[0], fixed=nothing).usable
+
+    scenes = [scene, with_gps(lambda gps: gps - true[0], loss=loss)[0]]
+    first, second = jaxba.unstack(jax.vmap(jaxba.solve)(jaxba.stack(scenes)).solution, scenes)
+    assert_allclose(first.points, expected.solution.points, atol=5e-3, rtol=0)
+    assert abs(reference.centers(second.extrinsics) - (true - true[0])).max() < 1
+
+
+@pytest.mark.slow
+def test_the_gradient_follows_the_alignment_where_priors_leave_the_gauge_free(x64):
+    tilted = reference.transformed(START, turn=(1, 0, 0.5))
+
+    def outer(directions):
+        given = tilted.replace(priors=[priors.gravity(IMAGES, directions, DOWN, sigma=0.02)])
+        return (jaxba.solve(given, tolerance=1e-13).solution.extrinsics * TURNED).sum()
+
+    measured = TURNED[..., :3] @ DOWN
+    value_and_gradient, direction = jax.jit(jax.value_and_grad(outer)), reference.random_like(measured, 0)
+    expected = reference.slope(lambda x: value_and_gradient(x)[0], measured, direction, 1e-4)
+    assert reference.inner(value_and_gradient(measured)[1], direction) == pytest.approx(expected, rel=1e-2)

@@ -32,6 +32,21 @@ def test_real_problems_reach_ceres_cost(data, name):
     assert (result.converged, result.behind) == (True, behind)
 
 
+@pytest.mark.parametrize("options", [{}, {"linear_solver": "dense", "precision": "float64"}])
+def test_a_point_that_is_drawn_into_a_camera_does_not_hold_up_the_solve(data, options):
+    """On Trafalgar-39, Ceres is within 0.1% after 4 steps, and stops after 13."""
+    result = jaxba.solve(jaxba.load(data / "bal/problem-39-18060-pre.txt.bz2"), **options)
+    assert result.history.cost[6] <= 1.001 * 6.043890e4
+    assert result.cost <= 1.0001 * 6.043890e4
+    assert result.converged and result.iterations <= 19
+
+
+def test_an_ordinary_robust_solve_converges(data):
+    scene = jaxba.load(data / "bal/problem-21-11315-pre.txt")
+    assert jaxba.solve(scene, loss=jaxba.Cauchy(1.0), max_iterations=500).converged
+    assert jaxba.solve_and_filter(scene).converged
+
+
 @pytest.mark.slow
 def test_a_long_chain_matches_a_float64_direct_solve():
     start, truth = synthetic.sequence(200, 4000, track_length=3, model="SIMPLE_PINHOLE", shared_camera=True)

@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,14 @@ from tests import reference
 
 
 def assert_portable(function, *arguments):
-    traced = jax.jit(function).trace(*arguments)
-    for platform in ("cuda", "tpu"):
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
+    for platform, backend in (("cuda", "gpu"), ("tpu", "tpu")):
+        jax.clear_caches()
+        with mock.patch("jax.default_backend", return_value=backend):
+            text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+        jax.clear_caches()
         assert "stablehlo.while" in text
-        assert not re.search("callback|infeed|outfeed|bf16|xf16|xf64", text)
+        assert not re.search("callback|infeed|outfeed|bf16|xf16", text)
+        assert platform == "cuda" or "xf64" not in text
         products = [line for line in text.splitlines() if re.search(r"stablehlo\.(dot|convolution)", line)]
         assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
         assert max(map(len, text.splitlines())) < 100_000, "data has become a constant"

@@ -11,6 +11,7 @@ SCALAR = {
     "products": lambda m, v: m @ v + jnp.einsum("ij,ki,k->j", m, m, v) + jnp.cross(v, m[0]),
     "moves": lambda m, v: jnp.concatenate([m.T[::-1].ravel()[1::2], jnp.pad(v, (1, 2)), jnp.stack([v, v], 1).ravel()]),
     "indexing": lambda m, v: m[np.array([2, 0])].sum(0) + v.at[1].set(m[1, 1]) + jnp.eye(3)[1] * v[-1],
+    "a fill value that is not used": lambda m, v: v.at[np.array([0, 2])].get(mode="fill", fill_value=0) * m[0, 0],
     "elementwise": lambda m, v: jnp.where(v > 0, jnp.arctan2(v, m[0]), jnp.exp(v) / m[1] ** 3) - jnp.clip(v, 0, 0.5),
     "reductions": lambda m, v: jnp.linalg.norm(m, axis=1) * m.max() + v.mean() / m.prod(),
     "jacobian": lambda m, v: jax.jacfwd(lambda v: (m @ v)[:2] / (m @ v)[2] ** -2)(v),
@@ -20,6 +21,7 @@ SCALAR = {
 WHOLE = {
     "a linear solve": lambda m, v: jnp.linalg.solve(m + 5 * jnp.eye(3), v),
     "a traced index": lambda m, v: m[jnp.argmax(v)],
+    "a fill value": lambda m, v: v.at[np.array([0, 7])].get(mode="fill", fill_value=2) * m[0, 0],
     "a large constant": lambda m, v: jnp.tanh(v @ BIG).mean(keepdims=True),
 }
 

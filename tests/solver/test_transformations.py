@@ -122,3 +122,39 @@ def test_an_unconverged_solve_says_so_and_has_a_finite_gradient():
     growth = np.exp(result.solution.values["x"].item())
     assert result.gradient_status is GradientStatus.NOT_CONVERGED
     assert gradient == pytest.approx(1 / (2 * growth - 1))
+
+
+def exponential(x, a):
+    return jnp.exp(x) - a
+
+
+def test_a_second_derivative_is_refused_unless_the_steps_are_unrolled():
+    def logarithm(a, **options):
+        return jaxba.solve(one_variable(exponential, 0.5, a), **options).solution.values["x"].sum()
+
+    for twice in (jax.hessian(logarithm), jax.grad(jax.grad(jax.jit(logarithm)))):
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            jax.jit(twice)(2.0)
+    assert jax.grad(jax.grad(logarithm))(2.0, gradient=jaxba.Unrolled(8)) == pytest.approx(-0.25)
+
+
+def test_a_gradient_along_what_nothing_determines_says_so():
+    def solved(a):
+        factor = jaxba.Factor(lambda x, a: x[:1] + x[1:] - a, (jaxba.Slot("x", np.arange(1)),), parameters=a)
+        result = jaxba.solve(jaxba.Problem({"x": jaxba.Variable(np.zeros((1, 2)))}, (factor,)))
+        return result.solution.values["x"][0, 0], result
+
+    assert jax.grad(solved, has_aux=True)(2.0)[1].gradient_status is GradientStatus.INACCURATE
+
+
+def test_a_flat_cost_is_not_taken_for_a_minimum():
+    """Gauss-Newton gains a fifth of what is left at each step, and a loose tolerance is met long before the end."""
+
+    def solved(a):
+        problem = one_variable(lambda x, a: jnp.concatenate([x - a, 0.45 * x**2 - 1]), 0.3, a)
+        result = jaxba.solve(problem, tolerance=1e-2, max_iterations=4)
+        return result.solution.values["x"].sum(), result
+
+    result = jax.grad(solved, has_aux=True)(0.0)[1]
+    assert result.converged
+    assert result.gradient_status is GradientStatus.NOT_CONVERGED
