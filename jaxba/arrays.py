@@ -1,8 +1,10 @@
 """Array plumbing that every layer shares."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -54,6 +56,24 @@ def renewed(tree: T) -> T:
     JAX 0.10.1 remembers its copy of each array, and would hand one made with x64 off to a program with it on.
     """
     return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
+
+
+@contextlib.contextmanager
+def renewing_constants() -> Iterator[None]:
+    """The same for the arrays that a user's function closes over, which are out of reach.
+
+    Only that one release remembers copies, and it has no public way to stop. Being released, it cannot change.
+    """
+    if jax.__version__ != "0.10.1":
+        yield
+        return
+    handlers = importlib.import_module("jax._src.dtypes").canonicalize_value_handlers
+    remembering = handlers[np.ndarray]
+    handlers[np.ndarray] = lambda x: remembering(x.view())
+    try:
+        yield
+    finally:
+        handlers[np.ndarray] = remembering
 
 
 def where(condition: Array, a: Array, b: Array) -> Array:

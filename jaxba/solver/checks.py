@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxba.arrays import Array, is_float, is_traced
+from jaxba.arrays import Array, is_float, is_traced, renewing_constants
 from jaxba.geometry import so3
 from jaxba.geometry.losses import CustomLoss, Loss
 from jaxba.solver.manifolds import POSE
@@ -72,7 +72,9 @@ def check_closures(problem: Problem | None, loss: Loss) -> None:
         if isinstance(each, CustomLoss):
             calls.append((each.function, 1.0, *each.parameters))
     for function, *arguments in calls:
-        if is_traced(jax.make_jaxpr(function)(*arguments).consts):
+        with renewing_constants():
+            constants = jax.make_jaxpr(function)(*arguments).consts
+        if is_traced(constants):
             name = getattr(function, "__name__", function)
             raise ValueError(f"{name} closes over a traced value; pass that value in `parameters` instead")
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jaxba.arrays import Array, namespace, pytree, static, where
+from jaxba.arrays import Array, namespace, pytree, renewing_constants, static, where
 from jaxba.geometry.losses import Loss
 from jaxba.solver.manifolds import EUCLIDEAN, Manifold
 
@@ -76,7 +76,8 @@ class Variable:
             return value
         step = self.spread_axes(step)
         # Under jit, the retraction and its derivatives are traced once for all the kernels that use them.
-        moved = jax.jit(self.manifold.retract)(value, step if self.manifold.dof else step.reshape(value.shape))
+        with renewing_constants():
+            moved = jax.jit(self.manifold.retract)(value, step if self.manifold.dof else step.reshape(value.shape))
         return moved.astype(value.dtype)
 
     def choose(self, free: Bool[Array, "n width"], moved: Array, held: Array) -> Array:

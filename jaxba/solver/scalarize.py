@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
-from jaxba.arrays import Array, is_traced, pytree, static
+from jaxba.arrays import Array, is_traced, pytree, renewing_constants, static
 
 # Past this many scalar operations, such as for a network inside a residual, compiling costs more than it saves.
 MAX_OPERATIONS = 30_000
@@ -115,18 +115,13 @@ def map_rows(function: Callable[..., Any], *arguments: Any, differentiable: bool
     """
     leaves, structure = jax.tree.flatten(arguments, lambda x: isinstance(x, Columns))
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-    traced, output_types = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(structure, types))
+    with renewing_constants():
+        traced, output_types = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(structure, types))
     try:
         outputs = _Replay(differentiable).run(traced, [leaf.nodes() for leaf in leaves])
     except _NotScalarError:
-        outputs = _vmap_rows(functools.partial(jax.core.eval_jaxpr, traced.jaxpr, _own_constants(traced)), leaves)
+        outputs = _vmap_rows(jaxpr_as_fun(traced), leaves)
     return jax.tree.unflatten(jax.tree.structure(output_types), outputs)
-
-
-def _own_constants(traced: Any) -> list[Array]:
-    """JAX 0.10.1 keeps one copy of a NumPy constant for x64 on and off, which may not have the traced dtype."""
-    pairs = zip(traced.consts, traced.jaxpr.constvars)
-    return [np.array(c, v.aval.dtype) if isinstance(c, np.ndarray) else c for c, v in pairs]
 
 
 def _vmap_rows(function: Callable[..., Any], leaves: list[Columns]) -> list[Scalars]:

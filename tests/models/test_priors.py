@@ -213,7 +213,7 @@ def test_priors_in_another_frame_however_solve_is_called():
     loss, nothing = jaxba.Cauchy(2.8), jaxba.Fixed(poses=np.zeros(12, bool))
     scene, true = with_gps(lambda gps: np.r_[gps[:1] * 0, gps[1:]], loss=loss)
     expected = jaxba.solve(scene, fixed=nothing)
-    assert abs(reference.centers(expected.solution.extrinsics) - true).max() < 1
+    assert abs(reference.centers(expected.solution.extrinsics) - true)[1:].max() < 0.2
 
     jitted = jax.jit(jaxba.solve)
     result = jitted(scene, fixed=nothing)
@@ -228,7 +228,7 @@ def test_priors_in_another_frame_however_solve_is_called():
     scenes = [scene, with_gps(lambda gps: gps - true[0], loss=loss)[0]]
     first, second = jaxba.unstack(jax.vmap(jaxba.solve)(jaxba.stack(scenes)).solution, scenes)
     assert_allclose(first.points, expected.solution.points, atol=5e-3, rtol=0)
-    assert abs(reference.centers(second.extrinsics) - (true - true[0])).max() < 1
+    assert abs(reference.centers(second.extrinsics) - (true - true[0])).max() < 0.2
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from jaxba import synthetic
 from jaxba.solver.problem import is_semidefinite
 
 SLOT = (jaxba.Slot("x", np.arange(3)),)
-GAINS, TABLE = np.array([0.1, 0.3]), np.linspace(0, 1, 600).reshape(2, 300)
+GAINS, ORDER, TABLE = np.array([0.1, 0.3]), np.arange(2), np.linspace(0, 1, 600).reshape(2, 300)
 
 
 @given(st.integers(0, 2**31), st.integers(2, 7), st.sampled_from([-0.05, 0, 0.05]))
@@ -46,11 +46,12 @@ def test_traced_flags_must_be_zero_or_one():
 
 
 def with_constants(x, measured):
-    return (x * GAINS - measured) / np.float64(0.02)
+    gained = jnp.where(x > GAINS - 1e3, x * GAINS, GAINS)[ORDER] + 0 * jnp.concatenate([GAINS, x])[2:]
+    return (gained - measured) / np.float64(0.02)
 
 
 def with_a_large_constant(x, measured):
-    return with_constants(x, measured) + 0 * (x @ TABLE).sum()
+    return with_constants(x, measured) + 0 * (x @ TABLE + TABLE[0]).sum()
 
 
 def scaled_loss(squared):
@@ -61,7 +62,8 @@ def scaled_loss(squared):
 def test_numpy_constants_in_float32_steps(residual):
     problem = jaxba.Problem({"x": jaxba.Variable(np.zeros((3, 2)))}, (jaxba.Factor(residual, SLOT, np.ones((3, 2))),))
     options = {"loss": jaxba.CustomLoss(scaled_loss)}
-    for result in (jax.jit(jaxba.solve)(problem, **options), jaxba.solve(problem, precision="float32", **options)):
+    jitted = jax.jit(lambda x: (x * GAINS[ORDER] * GAINS, jaxba.solve(problem, **options)))
+    for result in (jitted(1.0)[1], jaxba.solve(problem, precision="float32", **options)):
         assert result.converged
         np.testing.assert_allclose(result.solution.values["x"], np.tile(1 / GAINS, (3, 1)), rtol=1e-5)
 
