@@ -53,7 +53,8 @@ def solve(
         gradient: `Implicit()`, the default, or `Unrolled(steps)`. Free starting values get no implicit gradient beyond
             the gauge, so a network that predicts them trains with `Unrolled`.
         linear_solver: For the reduced system. "auto" picks from the problem's size and graph.
-        precision: Of the iterations. The solution has the input's dtype either way.
+        precision: Of the iterations. "auto" goes on in float64 where float32 proves not to be enough. The solution
+            has the input's dtype either way.
         plan: `jaxba.plan(model)`, which saves the analysis of the graph and makes it available under `jit`.
         resume: An earlier result for this model, to go on from.
         devices: How many of JAX's devices share the points and their observations, or a list of them.

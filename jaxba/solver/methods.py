@@ -10,7 +10,7 @@ class LevenbergMarquardt:
     """Keeps only steps that lower the cost, and adapts the damping.
 
     Attributes:
-        damping: The first damping, as a multiple of the Hessian's diagonal.
+        damping: The first damping, as a multiple of the Hessian's diagonal, which has a floor.
         point_damping: More of it for the eliminated variable, a scalar or one per value. It stays the same throughout.
     """
 
