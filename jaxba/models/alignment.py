@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, exact_products, is_traced, namespace, where
+from jaxba.arrays import Array, exact_products, is_float, is_traced, namespace, where
 from jaxba.geometry import se3, so3
 from jaxba.models.fixed import Fixed
 from jaxba.models.origin import Origin
@@ -23,6 +23,12 @@ _IN_THE_WORLD = Grip.PLACE, Grip.DIRECTION, Grip.ORIENTATION
 
 def _finite(x: Array) -> Bool[Array, "n"]:
     return namespace(x).isfinite(x).all(tuple(range(1, x.ndim)))
+
+
+def _geometry(scene: Scene) -> dict[str, Any]:
+    return {
+        name: getattr(scene, name) for name in ("local_extrinsics", "local_points", "local_priors", "rig", "origin")
+    }
 
 
 def _priors(scene: Scene) -> list[Prior]:
@@ -64,7 +70,8 @@ def _would_collapse(scene: Scene, pairs: Pairs) -> Bool[Array, ""]:
     points = points[:: len(points) // 1000 + 1]
     apart = median(xp.linalg.norm(pairs.source - middle[None], axis=1), same)
     depth = median(xp.linalg.norm(points - middle[None], axis=1), (points != 0).any(1))
-    return (2 * same.sum() > places.sum()) & (apart > 0.03 * depth)
+    has_size = any(prior.residual.grip is Grip.SCALE for prior in scene.local_priors)
+    return (not has_size) & (2 * same.sum() > places.sum()) & (apart > 0.03 * depth)
 
 
 def _moved(scene: Scene, fit: Fit) -> dict[str, Any]:
@@ -123,25 +130,23 @@ def _is_elsewhere(pairs: Pairs, fit: Fit, trust: Float[Array, "n"], given: Pairs
     return (trust * pairs.errors(fit)).sum() + 3 * (pairs.weights > 0).sum() < _LEFT * (trust * before).sum()
 
 
-@exact_products
-def _aligned(scene: Scene, may_move: Array, rescale: Array) -> Scene:
-    names = "local_extrinsics", "local_points", "local_priors", "rig", "origin"
-    geometry = {name: getattr(scene, name) for name in names}
-    has_size = any(prior.residual.grip is Grip.SCALE for prior in scene.local_priors)
-    if not _priors(scene) or not (is_traced(may_move) or may_move):
-        return scene
-    if not is_traced(geometry, may_move, rescale):
-        host = dataclasses.replace(scene, **jax.device_get(geometry))
-        with np.errstate(all="ignore"):  # what is unobserved may hold anything
-            pairs = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(float), _pairs(host, np))
-            if rescale and not has_size and _would_collapse(host, pairs):
-                raise ValueError(
-                    "most position priors give one and the same position, which would shrink the scene to a point; "
-                    "leave out the repeated fixes, or keep just one of them"
-                )
-            fit, trust = fit_robustly(pairs, bool(rescale))
-            return _moved_on_host(host, fit) if _is_elsewhere(pairs, fit, trust, pairs) else scene
+def _aligned_on_host(scene: Scene, rescale: bool) -> Scene:
+    host = dataclasses.replace(scene, **jax.device_get(_geometry(scene)))
+    with np.errstate(all="ignore"):  # what is unobserved may hold anything
+        pairs = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(float), _pairs(host, np))
+        if rescale and _would_collapse(host, pairs):
+            raise ValueError(
+                "most position priors give one and the same position, which would shrink the scene to a point; "
+                "leave out the repeated fixes, or keep just one of them"
+            )
+        fit, trust = fit_robustly(pairs, rescale)
+        return _moved_on_host(host, fit) if _is_elsewhere(pairs, fit, trust, pairs) else scene
 
+
+@jax.jit
+@exact_products
+def _aligned_geometry(scene: Scene, may_move: Array, rescale: Array) -> dict[str, Any]:
+    """Priors that the host would refuse get NaN for their information."""
     pairs = given = _pairs(scene, jnp)
     arrived = scene
     if any(prior.remainders is not None for prior in scene.local_priors):
@@ -149,17 +154,26 @@ def _aligned(scene: Scene, may_move: Array, rescale: Array) -> Scene:
         pairs = _pairs(arrived, jnp)
         scene = dataclasses.replace(scene, origin=scene.origin or jax.tree.map(jnp.zeros_like, arrived.origin))
     fit, trust = fit_robustly(pairs, rescale)
-    refused = may_move & rescale & (not has_size) & _would_collapse(scene, jax.lax.stop_gradient(given))
+    refused = may_move & rescale & _would_collapse(*jax.lax.stop_gradient((scene, given)))
     moves = may_move & ~refused & _is_elsewhere(pairs, fit, trust, given)
-    arrived = dataclasses.replace(arrived, **_moved(scene, fit))
-
-    def chosen(new: Array, old: Array) -> Array:
-        return old if new is old else jnp.where(moves, new, old).astype(jnp.result_type(old))
-
-    fields = {name: jax.tree.map(chosen, getattr(arrived, name), getattr(scene, name)) for name in names}
-    fields["local_priors"] = tuple(
-        dataclasses.replace(x, information=jnp.where(refused, np.nan, x.information)) for x in fields["local_priors"]
+    fields = jax.tree.map(
+        lambda new, old: old if new is old else jnp.where(moves, new, old).astype(old.dtype),
+        _geometry(arrived) | _moved(scene, fit),
+        _geometry(scene),
     )
+    priors = fields["local_priors"]
+    spoilt = (dataclasses.replace(x, information=jnp.where(refused, np.nan, x.information)) for x in priors)
+    return fields | {"local_priors": tuple(spoilt)}
+
+
+def _aligned(scene: Scene, may_move: Array, rescale: Array) -> Scene:
+    if not _priors(scene) or not (is_traced(may_move) or may_move):
+        return scene
+    if not is_traced(_geometry(scene), may_move, rescale):
+        return _aligned_on_host(scene, bool(rescale))
+    fields = _aligned_geometry(dataclasses.replace(scene, ticket=None), may_move, rescale)
+    for name in ("rig", "local_priors"):  # indices that were concrete stay so, for the plan
+        fields[name] = jax.tree.map(lambda new, old: new if is_float(old) else old, fields[name], getattr(scene, name))
     return dataclasses.replace(scene, **fields)
 
 

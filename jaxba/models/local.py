@@ -14,7 +14,7 @@ from jaxba.models.assembly import PER_OBSERVATION
 from jaxba.models.diagnostics import counted
 from jaxba.models.fixed import Fixed
 from jaxba.models.scene import Scene
-from jaxba.models.solve import solve
+from jaxba.models.solve import solve_unaligned
 from jaxba.solver.checks import first_fault
 from jaxba.solver.plan import Plan, lay_out
 from jaxba.solver.result import Result
@@ -108,7 +108,7 @@ class LocalAdjuster:
         plain = options.get("devices") is None and options.get("linear_solver") != "sparse"
         plan = Plan(lay_out(local.to_problem(fixed))) if plain and moving.sum() <= _LONGEST_WINDOW else None
         try:
-            result = solve(local, fixed=fixed, plan=plan, **options)
+            result = solve_unaligned(local, fixed=fixed, plan=plan, **options)
         except ValueError as error:  # which names items by their places in the window
             raise ValueError(first_fault(scene.to_problem(), "observation") or str(error)) from None
 

@@ -1,13 +1,16 @@
 """The front door: `solve` and `plan`, for every kind of model."""
 
 import dataclasses
+import functools
+import inspect
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import jax
 from jaxtyping import Float
 
-from jaxba.arrays import Array, is_traced
+from jaxba.arrays import Array, P, T, is_traced
 from jaxba.geometry.losses import Loss, ScaledLoss, Squared
 from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
@@ -26,6 +29,19 @@ from jaxba.solver.split import Devices
 Model = TypeVar("Model", Scene, DepthScene, PoseGraph, Problem)
 
 
+def _aligning(function: Callable[P, T]) -> Callable[P, T]:
+    """Has a scene moved into the frame of its priors first."""
+
+    @functools.wraps(function)
+    def wrapped(model: Any, **options: Any) -> T:
+        if isinstance(model, Scene):
+            model = in_frame_of_priors(model, options.get("fixed") or Fixed())
+        return function(model, **options)  # type: ignore[arg-type,call-arg]
+
+    return wrapped  # type: ignore[return-value]
+
+
+@_aligning
 def solve(
     model: Model,
     *,
@@ -66,8 +82,6 @@ def solve(
     """
     loss = Squared() if loss is None else loss
     _check_options(loss, operator.index(max_iterations), tolerance)
-    if isinstance(model, Scene):
-        model = in_frame_of_priors(model, fixed or Fixed())
     problem = _problem(model, fixed)
     row_name = "row" if isinstance(model, Problem) else "edge" if isinstance(model, PoseGraph) else "observation"
     check_closures(problem if isinstance(model, Problem) else None, loss)
@@ -91,6 +105,10 @@ def solve(
         fault = first_fault(problem, row_name)
         raise ValueError(fault or "the cost is not finite, the damping is negative, or the plan is for other indices")
     return dataclasses.replace(result, solution=model.with_values(result.solution))  # type: ignore[arg-type,return-value]
+
+
+# For a part of a scene, which must stay in the frame of the rest.
+solve_unaligned = inspect.unwrap(solve)
 
 
 def plan(

@@ -51,3 +51,11 @@ def test_a_window_that_holds_nothing_stays_in_the_scenes_frame():
     scene = start.replace(priors=[jaxba.priors.position(np.arange(5), positions, sigma=1)])
     result = jaxba.LocalAdjuster(max_iterations=0).solve(scene, range(5))
     assert result.cost == pytest.approx(((reference.centers(result.solution.extrinsics) - positions) ** 2).sum() / 2)
+
+
+@pytest.mark.slow
+def test_a_window_is_not_moved_to_its_priors_apart_from_the_scene():
+    start, _ = jaxba.synthetic.collection(6, 100)
+    gps = jaxba.priors.position(np.arange(6), jaxba.se3.center(start.extrinsics) + 1e6, sigma=1e3)
+    result = jaxba.LocalAdjuster(max_iterations=0).solve(start.replace(priors=[gps]), range(6))
+    assert (result.solution.extrinsics == start.extrinsics).all()
