@@ -113,6 +113,8 @@ def follow(
     squared = dot(ray, ray)
     inverse = 1 / jnp.where(squared > 0, squared, 1)
     straight_out, angular_out = dot(linear, ray) * inverse, dot(angular, ray) * inverse
+    # A long step inwards is no better than a guess. Taken straight, it would strand the point in its anchor's centre.
+    perspective = 1 - (1 - perspective) / (1 + (jnp.minimum(angular_out, 0) / 0.1) ** 2)
     limited = jnp.minimum(angular_out, outward_limit(perspective))
     growth = jnp.maximum(1 + perspective * straight_out, 1 - REACH) / (1 - perspective * limited)
     stretch = 1 + straight_out + growth * limited
