@@ -130,6 +130,7 @@ def main():
     options.output.mkdir(parents=True, exist_ok=True)
     calls = [("observations", False), ("observations", True), ("tracks", False)]
     for family in (x for x in options.families if options.folder or x != "COLMAP cut"):
+        jax.clear_caches()  # each program takes memory mappings, of which a process has only so many
         seeds = range(min(options.seeds, 3) if family == "long video" else options.seeds)
         forms = calls[:2] if family == "inverse depths" else calls
         for precision, (form, planned), seed in itertools.product(options.precisions, forms, seeds):
