@@ -1,15 +1,19 @@
 """Bundler's .out, version 0.3.
 
 Two counts are followed by five lines a camera (f k1 k2, a rotation, a translation) and three lines a point. The axes
-are BAL's, and an unregistered camera is all zeros.
+are BAL's, and an unregistered camera is all zeros. openMVG's export measures pixels from the corner, with y down.
 """
 
+import contextlib
 import dataclasses
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxba.edges import bundler_list
 from jaxba.edges.bal import FLIP, MAX_COUNT, radial_scene
+from jaxba.edges.corner import from_corner
 from jaxba.edges.export import Export
 from jaxba.edges.files import FileError, writing
 from jaxba.edges.lines import Table, content_lines, take_lines
@@ -18,6 +22,11 @@ from jaxba.edges.tracks import Tracks
 from jaxba.geometry import se3
 from jaxba.models.catalog import Catalog
 from jaxba.models.scene import Scene
+
+
+class ImageList(NamedTuple):
+    path: Path
+    lines: tuple[str, ...]
 
 
 def read(path: Path) -> Scene:
@@ -35,11 +44,32 @@ def read(path: Path) -> Scene:
     if extra := next(lines, None):
         raise FileError(path, "there are more lines than the header's counts allow", extra.number)
 
-    catalog = Catalog(
-        "bundler", colors=tracks.colors, keypoint_index=tracks.keys, keypoint_pairs=(tracks.images, tracks.point_index)
+    # As in Bundler, a camera without a focal length sees nothing, whatever the lists of views say.
+    seen = cameras[tracks.images, 0, 0] != 0
+    pairs, pixels = (tracks.images[seen], tracks.point_index[seen]), tracks.pixels[seen]
+    listed = (found := bundler_list.find(path, images)) and ImageList(*found)
+    names = listed and tuple(map(bundler_list.name_on, listed.lines))
+    keys = {"keypoint_index": tracks.keys[seen], "keypoint_pairs": pairs}
+    catalog = Catalog("bundler", None, names, colors=tracks.colors, extras=listed, **keys)
+    scene = radial_scene(
+        se3.from_parts(cameras[:, 1:4], cameras[:, 4]), cameras[:, 0], tracks.points, *pairs, pixels, catalog
     )
-    poses = se3.from_parts(cameras[:, 1:4], cameras[:, 4])
-    return radial_scene(poses, cameras[:, 0], tracks.points, tracks.images, tracks.point_index, tracks.pixels, catalog)
+    if not len(pixels) or np.percentile(pixels[:, 0], 1) < 0:
+        return scene
+    height = np.round(2 * np.median(scene.residuals()[:, 1]))  # if y points up from the lower corner
+    readings = pixels, scene.pixels + np.array([0, height])
+    return from_corner(path, [dataclasses.replace(scene, pixels=x) for x in readings]) or scene
+
+
+def list_destination(export: Export) -> Path | None:
+    return None if export.catalog.image_names is None else bundler_list.destination(export.path, export.names)
+
+
+def _list_lines(export: Export) -> list[str]:
+    """Those that were read keep their focal lengths."""
+    read = export.catalog.extras.lines if isinstance(export.catalog.extras, ImageList) else ()
+    known = {bundler_list.name_on(line): line for line in read}
+    return [known.get(name) or bundler_list.line_for(name) for name in export.one_line_names()]
 
 
 def write(export: Export, lossy: bool) -> None:
@@ -48,7 +78,10 @@ def write(export: Export, lossy: bool) -> None:
     cameras = np.concatenate([export.image_cameras(2)[:, None], poses[..., :3], poses[:, None, :, 3]], 1)
     cameras[~export.registered] = 0
     tracks = Tracks.of(export, export.centred_pixels() * FLIP[:2])
-    with writing(export.path) as file:
+    with contextlib.ExitStack() as files:  # the list takes its place last, and only if the rest has
+        if place := list_destination(export):
+            files.enter_context(writing(place)).write("".join(f"{line}\n" for line in _list_lines(export)).encode())
+        file = files.enter_context(writing(export.path))
         file.write(f"# Bundle file v0.3\n{len(cameras)} {len(tracks.points)}\n".encode())
         write_rows(file, "%r %r %r\n", *cameras.reshape(-1, 3).T)
         tracks.write(file, "\n")

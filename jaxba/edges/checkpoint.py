@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxba.arrays import Array, where
-from jaxba.edges.colmap.folder import holds_model
+from jaxba.edges.colmap.switch import model_files
 from jaxba.edges.files import FileError
-from jaxba.edges.formats import load, output_format, save
+from jaxba.edges.formats import destination, load, save
 from jaxba.models.fixed import Fixed
 from jaxba.models.pose_graph import PoseGraph
+from jaxba.models.scene import Scene
 from jaxba.solver.result import Result
 
 
@@ -23,9 +24,18 @@ def _fingerprint(model: Any) -> Iterator[Array]:
     if isinstance(model, PoseGraph):
         yield from (model.poses.shape, model.edges, model.measurements)
     else:
-        yield from (x.shape for x in _values(model).values())
+        counts_cameras = model.catalog.format.startswith("colmap")  # other files list one for each image
+        yield from (x.shape[name == "cameras" and not counts_cameras :] for name, x in _values(model).items())
         yield from map(np.bincount, (model.image_index, model.point_index))
-        yield from map(np.sort, model.pixels.T)
+
+
+def _same_pixels(found: Scene, start: Scene) -> bool:
+    """A file without principal points may have moved them into its pixels."""
+    forms = (
+        [x.pixels - share * np.atleast_2d(x.calibration)[x.camera_index[x.image_index], 2:4] for x in (found, start)]
+        for share in (0, 1)
+    )
+    return any(_same(np.sort(a, 0), np.sort(b, 0)) for a, b in forms)
 
 
 def _values(model: Any) -> dict[str, Array]:
@@ -46,14 +56,14 @@ class Checkpoint:
     def __init__(self, path: Path, seconds: float, model: Any, warn: Callable[[str], None]) -> None:
         self.path, self.seconds, self.model, self.warn = path, seconds, model, warn
         self.format = model.catalog.format
-        if (named := output_format(model, path, None)) != self.format:
+        if (named := destination(model, path).format) != self.format:
             raise FileError(path, f"a checkpoint is in the input's format, {self.format}, and this name means {named}")
         self.saved: Result[Any] | None = None
         self.due = time.monotonic() + seconds
 
     def resumed(self, start: Any, fixed: Fixed) -> Any:
         """`start` with the values that an earlier run left, or None. All else comes from the input."""
-        if not os.path.exists(self.path) or (self.path.is_dir() and not holds_model(self.path)):
+        if not os.path.exists(self.path) or (self.path.is_dir() and not model_files(self.path)):
             return None
         refusal = FileError(self.path, "it is not a checkpoint of this input and these options; name another")
         try:
@@ -62,7 +72,14 @@ class Checkpoint:
             raise refusal from None
         if type(found) is not type(start) or not all(map(_same, _fingerprint(found), _fingerprint(start))):
             raise refusal
+        if isinstance(start, Scene) and not _same_pixels(found, start):
+            raise refusal
         values, given, variables = _values(found), _values(start), start.to_problem(fixed).variables
+        if isinstance(start, Scene) and not self.format.startswith("colmap"):
+            # Such a file keeps neither the principal points nor the order of shared cameras.
+            cameras = values["cameras"] = given["cameras"].copy()
+            cameras[start.camera_index] = np.atleast_2d(found.calibration)[found.camera_index]
+            cameras[:, 2:4] = given["cameras"][:, 2:4]
         for name, x in values.items():
             held = ~np.asarray(variables[name].unfixed()).any(1)
             if not _same(x[held], given[name][held]):

@@ -7,23 +7,22 @@ import math
 import os
 import signal
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
-import jax
 import numpy as np
 import typer
 from rich.console import Console
 
-from jaxba.edges import choices, plots
+from jaxba.edges import choices, outputs, plots
 from jaxba.edges.checkpoint import Checkpoint
-from jaxba.edges.files import FileError, check_writable
-from jaxba.edges.formats import FORMATS, left_out, load, output_format, save
+from jaxba.edges.devices import start_for_command
+from jaxba.edges.files import FileError
+from jaxba.edges.formats import FORMATS, Destination, destination, load, save
 from jaxba.edges.progress import BackgroundSolve
 from jaxba.edges.report import write_report
-from jaxba.geometry.losses import LOSSES
+from jaxba.geometry.losses import LOSSES, Loss
 from jaxba.models import synthetic
 from jaxba.models.alignment import align_to_priors
 from jaxba.models.diagnostics import diagnose
@@ -48,7 +47,8 @@ Device = enum.StrEnum("Device", ["auto", "cpu", "gpu", "tpu"])
 Format = enum.StrEnum("Format", {name: name for name in FORMATS})  # type: ignore[misc]
 
 Input = Annotated[
-    Path, typer.Argument(metavar="INPUT", help="A COLMAP folder, or a BAL, Bundler, NVM or g2o file.", readable=False)
+    Path,
+    typer.Argument(metavar="INPUT", help="A COLMAP folder, or a BAL, Bundler, NVM, g2o or TORO file.", readable=False),
 ]
 DeviceOption = Annotated[Device, typer.Option(help="By default, the best that JAX finds.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead of text.")]
@@ -59,7 +59,7 @@ LossyOption = Annotated[bool, typer.Option("--lossy", help="Fit the nearest came
 
 
 RepairOption = Annotated[
-    bool, typer.Option("--repair-information", help="In a g2o file, set negative eigenvalues to zero.")
+    bool, typer.Option("--repair-information", help="In a pose graph, set negative eigenvalues to zero.")
 ]
 
 
@@ -68,24 +68,7 @@ def _held(metavar: str, description: str) -> Any:
 
 
 def _start_jax(device: Device, devices: int | None = None) -> None:
-    if devices:
-        jax.config.update("jax_num_cpu_devices", devices)
-    if device != Device.auto:
-        jax.config.update("jax_platforms", "cuda,rocm" if device == Device.gpu else device.value)
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxba"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
-    if jax.config.values["jax_logging_level"] in (None, "NOTSET"):
-        # On some CPUs, XLA reports each cached program as made for another machine.
-        jax.config.update("jax_logging_level", "CRITICAL")
-    jax.config.update("jax_traceback_in_locations_limit", 0)
-    try:
-        jax.devices()
-    except (RuntimeError, AssertionError):
-        extra = "tpu" if device == Device.tpu else "cuda"
-        raise ValueError(
-            f'JAX finds no {device} device; in a checkout, pip install ".[{extra}]" adds support'
-        ) from None
+    start_for_command(None if device == Device.auto else device.value, devices)
 
 
 def _run(
@@ -102,8 +85,8 @@ def _run(
     return result, interrupted
 
 
-def _show(result: Result[Any], interrupted: bool, as_json: bool, written: list[Any]) -> None:
-    print(json.dumps(_report(result, interrupted)) if as_json else _summary(result, interrupted, written))
+def _show(result: Result[Any], interrupted: bool, as_json: bool, written: list[Any], **more: Any) -> None:
+    print(json.dumps(_report(result, interrupted) | more) if as_json else _summary(result, interrupted, written))
     if interrupted:
         _exit_now(0)
 
@@ -112,10 +95,10 @@ def _note(message: str) -> None:
     print(f"jaxba: {message}", file=sys.stderr)
 
 
-def _save(model: Any, output: str, format_name: str, lossy: bool) -> None:
-    save(model, output, format=format_name, lossy=lossy)
-    if missing := left_out(model, format_name):
-        _note(f"{format_name} has no place for: {', '.join(missing)}")
+def _save(model: Any, target: Destination, lossy: bool) -> None:
+    save(model, target.path, format=target.format, lossy=lossy)
+    for remark in outputs.remarks(model, target.format):
+        _note(remark)
 
 
 def _report(result: Result[Any], interrupted: bool) -> dict[str, Any]:
@@ -136,15 +119,22 @@ def _summary(result: Result[Any], interrupted: bool, written: list[Any]) -> str:
     return "\n".join([*lines, *(f"  wrote      {path}" for path in written if path)])
 
 
-def _check_apart(path: Path, *others: str | Path | None, **written: Path | None) -> None:
-    """Only OUTPUT may replace INPUT."""
-    source = path.resolve()
-    taken = [source, source.parent, *(Path(x).resolve() for x in others if x)]
-    for option, place in written.items():
-        if place:
-            if place.resolve() in taken or (option == "checkpoint" and place.resolve().is_relative_to(source)):
-                raise FileError(place, f"--{option} needs a place of its own, or it would overwrite something")
-            taken.append(place.resolve())
+def _with_positions(scene: Scene, path: Path, sigma: float, loss: Loss) -> tuple[Scene, dict[str, Any]]:
+    """The scene in the frame of its position priors, and what to report about that frame."""
+    prior, table = choices.position_priors(path, scene, sigma, loss)
+    scene = align_to_priors(scene.replace(priors=[prior]))
+    if table.strangers:
+        _note(f"{path}: {table.strangers} lines name no image of the scene")
+    if table.unfixed:
+        _note(f"{path}: {table.unfixed} lines have no position")
+    if not table.origin:
+        return scene, {}
+    _note(
+        "the result is in metres east, north and up from the origin at latitude {}, longitude {}, altitude {}".format(
+            *table.origin
+        )
+    )
+    return scene, {"origin": table.origin._asdict()}
 
 
 @app.command()
@@ -168,7 +158,7 @@ def solve(
         bool, typer.Option("--refine-principal-point", help="It is held otherwise.")
     ] = False,
     position_priors: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Lines of IMAGE X Y Z, and maybe one or three sigmas.")
+        Path | None, typer.Option(metavar="FILE", help="A table of images and their GPS or Cartesian positions.")
     ] = None,
     position_sigma: Annotated[float, typer.Option(help="For the lines that have none.")] = 1.0,
     position_loss: Annotated[
@@ -214,39 +204,33 @@ def solve(
         raise ValueError("--min-angle and --anneal need --max-error")
     if filtering and regions:
         raise ValueError("--max-error cannot go with --regions")
-    _check_apart(path, output, position_priors, report=report, checkpoint=checkpoint_path)
+    outputs.check_own_places(path, output, report=report, checkpoint=checkpoint_path)
     if report:
-        check_writable(report)
         plots.require_matplotlib()
     _start_jax(device, devices)
-    start = model = load(path, repair_information=repair)
+    model = load(path, repair_information=repair)
     if isinstance(model, PoseGraph) and (fix or fix_camera or fix_point or position_priors or filtering or regions):
         raise FileError(
             path, "a pose graph takes --fix-image, but no other --fix, --position-priors, --max-error or --regions"
         )
     if not len(model.edges if isinstance(model, PoseGraph) else model.pixels):
         _note(f"{path} holds no observations")
-    written_as = output and output_format(model, output, format_name)
+    target = destination(model, output, format_name) if output else None
+    outputs.check_files_apart(model, target.files if target else [], report, checkpoint_path, position_priors)
     options["fixed"] = choices.fixed(
         model, fix or (), fix_image or (), fix_camera or (), fix_point or (), refine_principal_point
     )
-    if position_priors:
-        prior, skipped = choices.position_priors(position_priors, model, position_sigma, prior_loss)
-        start = align_to_priors(model.replace(priors=[prior]))
-        if skipped:
-            _note(f"{position_priors}: {skipped} lines name no image of the scene")
+    start, frame = (
+        _with_positions(model, position_priors, position_sigma, prior_loss) if position_priors else (model, {})
+    )
     if checkpoint_path and refine_principal_point and not model.catalog.format.startswith("colmap"):
         raise FileError(path, "its format holds no principal point for a checkpoint; convert it to COLMAP first")
     checkpoint = Checkpoint(checkpoint_path, checkpoint_seconds, model, _note) if checkpoint_path else None
     if checkpoint and (resumed := checkpoint.resumed(start, options["fixed"])):
         _note(f"going on from {checkpoint_path}")
         start = align_to_priors(resumed) if position_priors else resumed
-    if output and written_as != model.catalog.format and not lossy:
-        with tempfile.TemporaryDirectory() as folder:  # a refusal must come before the solve, not after it
-            try:
-                save(model, Path(folder, "trial"), format=written_as)
-            except FileError as error:
-                raise FileError(Path(output), error.cause) from None
+    if output and target and target.format != model.catalog.format and not lossy:
+        outputs.check_expressible(model, output, target.format)
 
     def job(background: BackgroundSolve) -> Result[Any]:
         if regions:
@@ -261,11 +245,11 @@ def solve(
         raise
     except (ValueError, MemoryError) as error:
         raise FileError(path, str(error)) from None
-    if output and written_as:
-        _save(result.solution.replace(priors=None) if position_priors else result.solution, output, written_as, lossy)
+    if target:
+        _save(result.solution.replace(priors=None) if position_priors else result.solution, target, lossy)
     if report:
         write_report(model, result, report, str(path))
-    _show(result, interrupted, as_json, [output, report])
+    _show(result, interrupted, as_json, [*(target.written if target else ()), report], **frame)
 
 
 @app.command()
@@ -280,7 +264,7 @@ def convert(
 ) -> None:
     """Write a reconstruction in another format. What would change its errors is refused without --lossy."""
     model = load(path, repair_information=repair)
-    _save(model, output, output_format(model, output, format_name), lossy)
+    _save(model, destination(model, output, format_name), lossy)
 
 
 def _scene_facts(scene: Scene) -> dict[str, Any]:
@@ -300,8 +284,11 @@ def _scene_facts(scene: Scene) -> dict[str, Any]:
 
 
 def _graph_facts(graph: PoseGraph) -> dict[str, Any]:
-    residuals, counts = graph.residuals(), (len(graph.poses), len(graph.edges))
-    cost = float(np.einsum("ki,kij,kj->", residuals, np.asarray(graph.information), residuals) / 2)
+    counts, terms = (len(graph.poses), len(graph.edges)), [(graph.residuals(), graph.information)]
+    if graph.prior_index is not None:
+        errors = graph.group.error(graph.group.between(graph.prior_poses, graph.poses[graph.prior_index]))
+        terms.append((errors, graph.prior_information))
+    cost = float(sum(np.einsum("ki,kij,kj->", x, np.asarray(information), x) for x, information in terms) / 2)
     return {"group": graph.group.name, "poses": counts[0], "edges": counts[1], "cost": cost}
 
 
@@ -349,3 +336,5 @@ def main() -> None:
         app(prog_name="jaxba")
     except (ValueError, ImportError) as error:
         _fail(str(error))
+    except MemoryError as error:
+        _fail(str(error) or "there is not enough memory")

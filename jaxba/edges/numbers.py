@@ -10,19 +10,7 @@ import orjson
 from jaxtyping import Float
 
 from jaxba.arrays import Array
-from jaxba.edges.files import MAX_BYTES, FileError, reading
-
-_BLOCK = 2**22
-
-
-def text_blocks(path: Path) -> Iterator[str]:
-    size = 0
-    with reading(path, "rt") as file:
-        while block := file.read(_BLOCK):
-            size += len(block)
-            if size > MAX_BYTES:
-                raise FileError(path, f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
-            yield block
+from jaxba.edges.files import FileError, text_blocks
 
 
 def _blocks(path: Path) -> Iterator[tuple[int, str]]:

@@ -17,29 +17,28 @@ from jaxtyping import Float
 
 from jaxba.arrays import Array
 from jaxba.edges.bal import MAX_COUNT
+from jaxba.edges.corner import from_corner
 from jaxba.edges.export import Export
 from jaxba.edges.files import FileError, writing
 from jaxba.edges.lines import Line, Table, all_lines, has_content, take_lines
 from jaxba.edges.numbers import write_rows
+from jaxba.edges.nvm_calibration import Applied, calibrated, header_words
 from jaxba.edges.tracks import Tracks
 from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog
-from jaxba.models.diagnostics import mean_by
 from jaxba.models.scene import Scene
-
-_LEAST_CENTER = 32  # pixels from the corner; a smaller offset is an error of the cameras
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """What it takes to write a file back as it was."""
 
-    header: str = "NVM_V3"
     sizes: tuple[tuple[int, int], ...] = ()  # the images and points of each model
     ending: str = "0\n"  # what follows the closing 0
     centers: tuple[tuple[float, float], ...] = ()  # of each image, if pixels are measured from the corner
+    fixed: Applied | None = None  # if the header has a calibration
 
 
 class _Model(NamedTuple):
@@ -56,17 +55,22 @@ def _count(path: Path, line: Line) -> int:
 
 def _model(path: Path, lines: Iterator[Line], images: int, first_image: int, matrices: bool) -> _Model:
     width = 15 if matrices else 10
-    rows = [(line.number, line.text.rsplit(maxsplit=width)) for line in take_lines(path, lines, images, "cameras")]
-    table = Table.parse(path, [Line(number, " ".join(words[1:])) for number, words in rows])
+    names = []
+
+    def without_name(line: Line) -> Line:
+        name, *numbers = line.text.rsplit(maxsplit=width)
+        names.append(name.replace('"', " "))
+        return Line(line.number, " ".join(numbers))
+
+    table = Table.parse(path, map(without_name, take_lines(path, lines, images, "cameras")))
     values = table.numbers[table.head(width, f"a camera: its name and {width} numbers")]
     if matrices:
         poses = se3.from_parts(values[:, 1:10].reshape(-1, 3, 3), values[:, 10:13])
     else:
         table.refuse(~values[:, 1:5].any(1), "the quaternion is zero")
         poses = se3.from_center(so3.from_quaternion(values[:, 1:5]), values[:, 5:8])
-    points = _count(path, take_lines(path, lines, 1, "the count of points")[0])
+    points = _count(path, next(take_lines(path, lines, 1, "the count of points")))
     tracks = Tracks.parse(Table.parse(path, take_lines(path, lines, points, "points")), images)
-    names = [words[0].replace('"', " ") for _, words in rows]
     return _Model(names, poses, values[:, [0, -2]], tracks._replace(images=tracks.images + first_image))
 
 
@@ -81,7 +85,7 @@ def read(path: Path) -> Scene:
     while (line := next(lines, None)) and (images := _count(path, line)):
         models.append(_model(path, lines, images, total, "_R9T" in header.text))
         total += images
-    ending = [line for line in every_line if line.text]
+    ending = list(every_line)
     for line in filter(has_content, ending):
         if len(line.text.split()) > 10 and not line.text.replace(" ", "").isdigit():
             raise FileError(path, "a model follows the closing 0", line.number)
@@ -93,61 +97,31 @@ def read(path: Path) -> Scene:
     geometry = np.concatenate([m.poses for m in models]), intrinsics, tracks.points
     observations = tracks.images, tracks.point_index, tracks.pixels
     scene = Scene.from_observations(*geometry, *observations, model="NVM_RADIAL", distortion=cameras[:, 1:])
-    shifted = _from_corner(path, scene)
+    scene, fixed = calibrated(path, header, scene) or (scene, None)
+    shifted = (
+        None
+        if fixed
+        else from_corner(path, [scene.replace(model="SIMPLE_RADIAL", distortion=-scene.distortion), scene])
+    )
     sizes = tuple((len(m.names), len(m.tracks.points)) for m in models)
     centers = tuple(map(tuple, shifted.calibration[:, 2:4].tolist())) if shifted else ()
-    layout = Layout(header.text.replace("_R9T", ""), sizes, "".join(f"{x.text}\n" for x in ending) or "0\n", centers)
+    layout = Layout(sizes, "".join(f"{x.text}\n" for x in ending) or "0\n", centers, fixed)
     names = tuple(name for m in models for name in m.names)
     keys = {"keypoint_index": tracks.keys, "keypoint_pairs": (tracks.images, tracks.point_index)}
     return (shifted or scene).replace(catalog=Catalog("nvm", None, names, colors=tracks.colors, extras=layout, **keys))
 
 
-def _from_corner(path: Path, centred: Scene) -> Scene | None:
-    """The scene with the principal points that explain its pixels, if they are not measured from the centre."""
-    if not len(centred.pixels) or np.percentile(centred.pixels, 1) < 0:
-        return None
-    best, least = None, np.inf
-    for candidate in (centred.replace(model="SIMPLE_RADIAL", distortion=-centred.distortion), centred):
-        with np.errstate(all="ignore"):
-            offsets = np.nan_to_num(-candidate.residuals(), posinf=0, neginf=0)
-        centers = _principal_points(offsets, centred.image_index, len(centred.calibration))
-        error = np.median(abs(offsets - centers[centred.image_index]))
-        plausible = (
-            centers.min() >= _LEAST_CENTER and (centred.pixels < 2.2 * centers[centred.image_index]).mean() > 0.95
-        )
-        if plausible and error < min(least, 0.2 * np.median(abs(offsets))):
-            calibration = np.column_stack([candidate.calibration[:, :2], centers, candidate.distortion])
-            best, least = dataclasses.replace(candidate, calibration=calibration), error
-    if best is None and len(offsets) >= 20 and np.median(abs(offsets)) > _LEAST_CENTER:
-        raise FileError(
-            path, "its pixels are measured from the corner, but the cameras are too far off to tell where the centre is"
-        )
-    return best
-
-
-def _principal_points(offsets: Float[Array, "observations 2"], images: Array, count: int) -> Float[Array, "images 2"]:
-    """Half of an image's size is a multiple of half a pixel, and images whose estimates nearly agree share a size."""
-    estimates = np.stack([mean_by(images, x, count) for x in offsets.T], 1)
-    estimates = np.where(np.isnan(estimates), np.median(offsets, 0), estimates)
-    left = np.ones(count, bool)
-    while left.any():
-        seed = estimates[np.argmax(left)]
-        alike = left & (abs(estimates - seed) <= 0.02 * abs(seed).max()).all(1)
-        estimates[alike] = np.round(2 * np.median(estimates[alike], 0)) / 2
-        left &= ~alike
-    return estimates
-
-
 def write(export: Export, lossy: bool) -> None:
     layout = export.catalog.extras if isinstance(export.catalog.extras, Layout) else Layout()
-    from_corner = len(layout.centers) == len(export.poses) > 0
-    as_colmap = from_corner and export.scene.model.name == "SIMPLE_RADIAL"
-    if not as_colmap and not export.expressible(["NVM_RADIAL"]):
+    calibration = header_words(export, layout.fixed) if layout.fixed else ""
+    at_corner = len(layout.centers) == len(export.poses) > 0
+    as_colmap = at_corner and export.scene.model.name == "SIMPLE_RADIAL"
+    if not as_colmap and not calibration and not export.expressible(["NVM_RADIAL"]):
         limit = "NVM holds one focal length and one term that distorts the measurement"
         export = export.refitted([CAMERA_MODELS["NVM_RADIAL"]] * len(export.models), lossy, limit)
     focal, r = export.image_cameras(1).T
     # The file has no principal point, so any change in it moves into the pixels.
-    centers = np.array(layout.centers) if from_corner else 0
+    centers = np.array(layout.centers) if at_corner else 0
     pixels = export.pixels + (centers - export.calibration[export.scene.camera_index, 2:4])[export.images]
     names = np.array([name.replace(" ", '"') for name in export.one_line_names()], object)
     if any(name.startswith("#") for name in names):
@@ -159,7 +133,7 @@ def write(export: Export, lossy: bool) -> None:
     if not intact or (of_images[export.images] != of_points[export.point_index]).any():
         of_images, of_points = np.zeros(len(names), int), np.zeros(len(export.points), int)
     with writing(export.path) as file:
-        file.write(f"{layout.header}\n\n".encode())
+        file.write(f"NVM_V3{calibration}\n\n".encode())
         for model in np.unique(of_images[export.registered]):
             chosen = export.registered & (of_images == model)
             poses, tracks = export.poses[chosen], Tracks.of(export, pixels, of_points == model)

@@ -2,20 +2,18 @@
 
 import dataclasses
 import threading
-import time
 from collections.abc import Callable
 from typing import Any
 
 from rich.console import Console
 
+from jaxba.edges.stretches import stretches
 from jaxba.models.batch import bucketed, unpad
 from jaxba.models.fixed import Fixed
 from jaxba.models.scene import Scene
-from jaxba.models.solve import plan, solve
-from jaxba.solver.result import Result, Status
+from jaxba.solver.result import Result
 
 _STRETCH_SECONDS = 4  # each stretch lays out the rows anew, and forgets what PCG had learnt
-_LONGEST_STRETCH = 100  # the length of the history up to here shares one compiled program
 
 
 class _Abandoned(Exception):
@@ -45,19 +43,12 @@ class BackgroundSolve(threading.Thread):
         # The size of a device's share depends on the data in any case.
         pads = isinstance(model, Scene) and not options.get("devices")
         padded, fixed = bucketed(model, fixed or Fixed()) if pads else (model, fixed)
-        if padded is not model or not options.get("plan"):
-            options["plan"] = plan(padded, options.get("linear_solver", "auto"), options.get("devices"))
-        last, stretch, done = None, 1, 0
-        while True:
-            began, count = time.perf_counter(), min(stretch, max_iterations - done)
-            last = solve(padded, max_iterations=count, fixed=fixed, resume=last, **options)
+        if padded is not model:
+            options["plan"] = None
+        for last in stretches(padded, max_iterations, lambda: _STRETCH_SECONDS, fixed=fixed, **options):
             result = last if padded is model else dataclasses.replace(last, solution=unpad(last.solution, model))
             self.publish(result)
-            done = int(result.iterations)
-            if result.status != Status.MAX_ITERATIONS or done >= max_iterations:
-                return result
-            affordable = int(stretch * _STRETCH_SECONDS / (time.perf_counter() - began))
-            stretch = max(1, min(affordable, 4 * stretch, _LONGEST_STRETCH))
+        return result
 
     def run(self) -> None:
         try:

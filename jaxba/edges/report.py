@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxba.edges import plots
 from jaxba.edges.files import writing
+from jaxba.edges.formats import check_spares_input, check_spares_models
 from jaxba.models.diagnostics import diagnose
 from jaxba.models.pose_graph import PoseGraph
 from jaxba.models.scene import Scene
@@ -73,6 +74,8 @@ def write_report(
 
     For a pose graph it shows convergence and the trajectory. It needs the `plot` extra.
     """
+    check_spares_input(before, [Path(path)])
+    check_spares_models(Path(path))
     body = [
         f"<h1>{html.escape(title)}</h1><pre>{html.escape(str(result))}</pre>",
         _image(plots.convergence(result), "cost by iteration"),

@@ -1,14 +1,16 @@
 """Calls a JAX function from PyTorch, with gradients. Tensors cross by DLPack, without a copy."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxba.arrays import Array, has_x64, is_float, renewed
+from jaxba.edges.devices import require
 
 try:
     import torch
@@ -19,8 +21,43 @@ except ImportError as error:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+_ALIGNMENT = 16  # XLA's GPU kernels refuse an argument whose address is not a multiple of this
+
+
+def _common_device(tensors: Iterable[torch.Tensor]) -> torch.device:
+    """The one accelerator that any of them is on, or else the CPU."""
+    devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
+    if len(devices) > 1:
+        raise ValueError(
+            f"the tensors are on several devices, {' and '.join(sorted(map(str, devices)))}; move them to one"
+        )
+    return devices.pop() if devices else torch.device("cpu")
+
+
+def _jax_device(device: torch.device) -> Any:
+    if device.type == "cpu":
+        return jax.local_devices(backend="cpu")[0]
+    if device.type != "cuda":
+        raise ValueError(f"JAX cannot use tensors on {device}; move them to the CPU")
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if (distributed or "LOCAL_RANK" in os.environ) and jax.config.values["jax_cuda_visible_devices"] == "all":
+        # When it starts, JAX would otherwise take memory on the GPU of every other process too.
+        jax.config.update("jax_cuda_visible_devices", str(device.index))
+    require("gpu")
+    for candidate in jax.local_devices(backend="gpu"):
+        if candidate.local_hardware_id == device.index:
+            return candidate
+    raise ValueError(f"JAX was started without {device}; list all that this process uses in jax_cuda_visible_devices")
+
+
 def _to_jax(tensor: torch.Tensor) -> jax.Array:
-    return jax.dlpack.from_dlpack(tensor.detach().contiguous())
+    tensor = tensor.detach().resolve_neg().contiguous()
+    # DLPack calls pinned memory a device of its own, which JAX refuses or takes for the GPU.
+    if tensor.data_ptr() % _ALIGNMENT or (tensor.is_cpu and tensor.is_pinned()):
+        tensor = tensor.clone()
+    # PyTorch exports only from the current device.
+    with torch.cuda.device(tensor.device) if tensor.is_cuda else contextlib.nullcontext():
+        return jax.dlpack.from_dlpack(tensor)
 
 
 def _to_torch(arrays: Any) -> list[torch.Tensor]:
@@ -45,6 +82,7 @@ class _Call(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
+    @torch.compiler.disable
     @torch.autograd.function.once_differentiable
     def backward(context: Any, *cotangents: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         _ = context.saved_tensors
@@ -58,7 +96,8 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a JAX function take and return tensors, in any pytrees, and take part in autograd.
 
     It is compiled once for each set of shapes. Tensors, NumPy arrays and floats are data; anything else is part of the
-    program. Float64 tensors stay float64. Second derivatives are not available.
+    program. Float64 tensors stay float64. CPU tensors join the others on their GPU. Second derivatives are not
+    available.
     """
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -74,6 +113,7 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         _, pullback, outputs = jax.vjp(call, [data[i] for i in learned], has_aux=True)
         return outputs, pullback
 
+    @torch.compiler.disable  # JAX compiles this part, and PyTorch's tracer cannot follow it
     @functools.wraps(function)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
         leaves, structure = jax.tree.flatten((arguments, keywords))
@@ -89,7 +129,9 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
             return jax.tree.leaves(outputs), pullback
 
         x64 = has_x64() or any(x.dtype == torch.float64 for x in tensors.values())
-        outputs = _Call.apply(run, x64, *tensors.values())
+        device = _common_device(tensors.values())
+        with jax.default_device(_jax_device(device)) if tensors else contextlib.nullcontext():
+            outputs = _Call.apply(run, x64, *(tensor.to(device) for tensor in tensors.values()))
         return jax.tree.unflatten(output_structures[0], outputs)
 
     return wrapped

@@ -1,7 +1,7 @@
 """One call for each kind of scene, on tensors.
 
 Each takes the arguments of its constructor and the keywords of `jaxba.solve`. If `extrinsics` has a leading batch axis,
-every array that describes the scene must have it too, and the members are solved together.
+the members are solved together. Numbers, and whatever describes cameras or the graph without that axis, serve them all.
 """
 
 import inspect
@@ -16,6 +16,13 @@ from jaxba.models.scene import Scene
 from jaxba.models.solve import solve
 
 Tensor = Any
+
+# With this many axes, an argument cannot have one for the batch.
+_SHARED_RANKS = {
+    **dict.fromkeys(["image_index", "point_index", "camera_index", "frame_index", "sensor_index", "rig_reference"], 1),
+    **dict.fromkeys(["hosts", "targets", "patch_frames", "patch_index", "distortion", "image_size"], 1),
+    **{"intrinsics": 2, "patch_pixels": 2, "cam_from_rig": 3},
+}
 
 
 class Solution(NamedTuple):
@@ -44,16 +51,22 @@ def _on_tensors(construct: Callable[..., Any]) -> Callable[..., Solution]:
             for name in inspect.signature(solve).parameters
             if name in keywords and name != "model"
         }
-        shared = {name: keywords.pop(name) for name in ("model", "refine_focal") if name in keywords}
+        given = inspect.signature(construct).bind(*arguments, **keywords).arguments
+        given |= given.pop("options", {})
+        paths, structure = jax.tree.flatten_with_path(dict(given))
+        leaves = [leaf for _, leaf in paths]
 
-        def one(arguments: Any, keywords: Any) -> Solution:
-            result = solve(construct(*arguments, **keywords, **shared), **options)
+        def one(batched: dict[int, Any]) -> Solution:
+            member = jax.tree.unflatten(structure, [batched.get(i, leaf) for i, leaf in enumerate(leaves)])
+            result = solve(construct(**member), **options)
             values = (getattr(result.solution, name, None) for name in Solution._fields[:5])
             outcome = result.cost, result.initial_cost, result.iterations, result.status_code, result.converged
             return Solution(*values, *outcome, result.gradient_code if check_gradient else None)  # type: ignore[call-arg]
 
-        extrinsics = arguments[0] if arguments else keywords["extrinsics"]
-        return (jax.vmap(one) if extrinsics.ndim == 4 else one)(arguments, keywords)
+        if given["extrinsics"].ndim != 4:
+            return one({})
+        ranks = (_SHARED_RANKS.get(path[0].key, 0) for path, _ in paths)
+        return jax.vmap(one)({i: x for i, (x, rank) in enumerate(zip(leaves, ranks)) if getattr(x, "ndim", 0) > rank})
 
     call.__doc__ = f"Solves `jaxba.{construct.__qualname__}(...)` on tensors, with the keywords of `jaxba.solve`."
     return wrap(call)

@@ -1,13 +1,15 @@
 """Trajectories as the TUM RGB-D benchmark has them: time x y z qx qy qz qw, world from camera, in order of time."""
 
 import re
+from decimal import Decimal
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from jaxba.edges.export import Export
 from jaxba.edges.files import writing
-from jaxba.edges.g2o import pose_ids, pose_numbers, rigid
+from jaxba.edges.graphs.tags import to_quaternions
+from jaxba.edges.graphs.write import pose_ids, rigid
 from jaxba.edges.numbers import write_rows
 from jaxba.geometry import se3, so3
 from jaxba.models.pose_graph import PoseGraph
@@ -31,6 +33,6 @@ def write(model: Scene | PoseGraph, path: Path, lossy: bool) -> None:
             export.scene.rig.frame_index[images] if export.scene.rig else images, return_index=True
         )
         times, poses = times[images[first]], se3.inverse(np.asarray(export.scene.rig_from_world, float)[frames])
-    order = np.argsort(times.astype(float), kind="stable")
+    order = np.array(sorted(range(len(times)), key=lambda i: Decimal(times[i])), int)  # floats would round ids
     with writing(path) as file:
-        write_rows(file, "%s" + " %r" * 7 + "\n", times[order], *pose_numbers(poses[order]).T)
+        write_rows(file, "%s" + " %r" * 7 + "\n", times[order], *to_quaternions(poses[order]).T)

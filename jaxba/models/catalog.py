@@ -4,13 +4,22 @@ import dataclasses
 import os
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
 from jaxba.arrays import Array, is_traced
+
+
+class Source(NamedTuple):
+    """Where a model was read, in absolute paths."""
+
+    named: Path  # what the user gave, which may be a folder above the model
+    model: Path  # its file, or its folder
+    files: tuple[Path, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +32,7 @@ class Catalog:
         keypoint_index: Which of its image's keypoints each observation is.
         keypoint_pairs: The image and the point of each observation that `keypoint_index` was made for.
         extras: What only the same format can hold.
+        source: Where it was read, so that no output lands on those files by mistake.
     """
 
     format: str | None = None
@@ -35,6 +45,7 @@ class Catalog:
     keypoint_index: Int[Array, "observations"] | None = None
     keypoint_pairs: tuple[Int[Array, "observations"], Int[Array, "observations"]] | None = None
     extras: Any = None
+    source: Source | None = None
 
 
 _CATALOGS: "weakref.WeakValueDictionary[bytes, Catalog]" = weakref.WeakValueDictionary()

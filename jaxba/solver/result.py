@@ -23,6 +23,7 @@ class Status(enum.IntEnum):
     MAX_ITERATIONS = 3
     STALLED = 4
     INVALID_INPUT = 5
+    TIME_LIMIT = 6  # only from `bundle_adjustment`
 
     @property
     def description(self) -> str:
@@ -39,6 +40,7 @@ _DESCRIPTIONS = {
     Status.MAX_ITERATIONS: "the iteration limit was reached; raise it or resume",
     Status.STALLED: "no step lowers the cost; check the starting values, and that the residual is smooth",
     Status.INVALID_INPUT: "an index, a weight or a value is bad; solve outside jit to have it named",
+    Status.TIME_LIMIT: "the time limit in pycolmap's options was reached",
 }
 
 

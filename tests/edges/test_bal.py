@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxba
 from jaxba import synthetic
-from jaxba.edges import bal, numbers
+from jaxba.edges import bal, files
 from tests import reference
 
 # A quarter turn about z takes the point to (-2, 1, -5), and the translation to (-1, 2, -4). So x, y = -0.25, 0.5,
@@ -34,7 +34,7 @@ def load(tmp_path, content, name="scene.txt"):
 )
 @pytest.mark.parametrize("block", [7, 2**22])
 def test_an_off_axis_point_however_the_text_was_saved(tmp_path, monkeypatch, content, block):
-    monkeypatch.setattr(numbers, "_BLOCK", block)
+    monkeypatch.setattr(files, "_BLOCK", block)
     scene = load(tmp_path, content, "é scene.TXT")
     assert_allclose(scene.residuals(), [[-0.25, -0.5]], atol=1e-12)
     assert_allclose(scene.depths(), [4])
@@ -66,7 +66,7 @@ def test_missing_broken_and_oversized_files(tmp_path, monkeypatch):
         jaxba.load(tmp_path / "absent.txt")
     with pytest.raises(jaxba.FileError, match="ended before"):
         load(tmp_path, gzip.compress(TEXT.encode())[:-9], "scene.gz")
-    monkeypatch.setattr(numbers, "MAX_BYTES", 2**20)
+    monkeypatch.setattr(files, "MAX_BYTES", 2**20)
     with pytest.raises(jaxba.FileError, match="larger than the limit"):
         load(tmp_path, gzip.compress(b" " * 2**23), "scene.gz")
 

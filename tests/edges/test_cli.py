@@ -7,6 +7,7 @@ import sys
 import time
 
 import numpy as np
+import pycolmap
 import pytest
 
 import jaxba
@@ -124,10 +125,57 @@ def test_a_colmap_model_with_priors_outliers_and_a_report(folder):
     assert page.count('src="') == page.count('src="data:image/png') == 4
 
 
+@pytest.mark.slow
+def test_a_drones_table_of_degrees_and_the_folder_above_a_model(folder):
+    start, truth = synthetic.collection(8, 300, outliers=0)
+    names = [f"{8 - i}.jpg" for i in range(8)]
+    jaxba.save(start.replace(image_names=names), folder / "flight/sparse/0")
+    positions = 30 * reference.centers(truth.extrinsics)
+    degrees = pycolmap.GPSTransform(pycolmap.GPSTransformEllipsoid.WGS84).enu_to_ellipsoid(positions, 47.4, 8.5, 400)
+    rows = [f"{lon};{name[0]};{alt};{lat}".replace(".", ",") for name, (lat, lon, alt) in zip(names, degrees)]
+    (folder / "flight.csv").write_text("\n".join(["Longitude;Photo;Altitude;Latitude", *rows]))
+    done = run(folder, "solve", "flight", "-o", "flight", "--position-priors", "flight.csv", "--json")
+    origin = json.loads(done.stdout)["origin"]
+    assert f"latitude {origin['latitude']}" in done.stderr
+    expected = pycolmap.GPSTransform(pycolmap.GPSTransformEllipsoid.WGS84).ellipsoid_to_enu(degrees, *origin.values())
+    assert abs(reference.centers(jaxba.load(folder / "flight/sparse/0").extrinsics) - expected).max() < 3
+    assert os.listdir(folder / "flight") == ["sparse"]
+
+
+def with_fake_nvidia(folder, fault, *arguments):
+    """Runs the command beside a CUDA backend that is the CPU in disguise, or that fails to start."""
+    script = f"""
+from jax._src import hardware_utils, xla_bridge
+def start():
+    if {fault!r}: raise RuntimeError({fault!r})
+    return xla_bridge.make_cpu_client()
+hardware_utils.has_visible_nvidia_gpu = lambda: True
+if {fault!r} != "absent": xla_bridge.register_backend_factory("cuda", start, priority=200, fail_quietly=False)
+from jaxba.edges.cli import main
+main()"""
+    return subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("fault", "device", "messages"),
+    [
+        ("", "gpu", ["absent.txt: No such file"]),
+        ("the driver is too old", "gpu", ["the driver is too old", ".[cuda12]"]),
+        ("the driver is too old", "auto", ["the driver is too old"]),
+        ("absent", "gpu", ["JAX finds no gpu device", ".[cuda]"]),
+        ("absent", "auto", ["Falling back to cpu", "absent.txt: No such file"]),
+    ],
+)
+def test_a_gpu_starts_or_jax_says_why_not(folder, monkeypatch, fault, device, messages):
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    done = with_fake_nvidia(folder, fault, "solve", "absent.txt", "--device", device)
+    assert [message for message in messages if message not in done.stderr] == []
+
+
 def test_convert_says_what_it_leaves_out_and_refuses_what_changes_errors(folder):
     jaxba.save(synthetic.tracks(3, 9, model="RADIAL")[1], folder / "radial")
     done = run(folder, "convert", "radial", "radial.out")
-    assert (done.returncode, done.stderr) == (0, "jaxba: bundler has no place for: image names, ids, image sizes\n")
+    assert (done.returncode, done.stderr) == (0, "jaxba: bundler has no place for: ids, image sizes\n")
     for command in (["convert", "radial.out", "radial.nvm"], ["solve", "radial", "-o", "radial.nvm"]):
         done = run(folder, *command)
         assert (done.returncode, "--lossy" in done.stderr, (folder / "radial.nvm").exists()) == (1, True, False)

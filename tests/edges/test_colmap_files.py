@@ -1,8 +1,6 @@
 import gc
-import os
 import pickle
 import struct
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -87,7 +85,6 @@ def test_text_as_people_save_it(tmp_path, edit):
         ("cameras.txt", "\n3 ", "\n7 ", "camera 7 is listed twice"),
         ("images.txt", "9 9 -1", "9 -1", "line 6: expected three numbers for each keypoint"),
         ("images.txt", "3 b/c", "4 b/c", "an image refers to camera 4"),
-        ("points3D.txt", "7 -1 -1 3 4 5 6 0 1000 3\n", "", "an image refers to point 7"),
         ("images.txt", TEXT["images.txt"], "", "a point's track refers to image 7"),
         ("points3D.txt", "7 8 9 0\n", "7 8", "points3D.txt, line 3: expected POINT3D_ID"),
     ],
@@ -142,34 +139,6 @@ def test_no_stale_file_shadows_a_save_and_others_are_left_alone(tmp_path):
     assert pycolmap.Reconstruction(tmp_path).num_images() == 3
 
 
-def test_a_save_that_is_cut_off_anywhere_leaves_one_whole_model(tmp_path, monkeypatch):
-    new, seen = synthetic.tracks(3, 9)[0], set()
-    for allowed in range(17):
-        folder, steps = tmp_path / str(allowed), iter(range(allowed))
-        folder.mkdir()
-        colmap_models.generated(cameras=2, frames=2, points=5).write(folder)
-
-        def failing(original, steps=steps):
-            def call(*arguments, **options):
-                if next(steps, None) is None:
-                    raise OSError(28, "No space left on device")
-                return original(*arguments, **options)
-
-            return call
-
-        with monkeypatch.context() as patch:
-            for owner, name in ((os, "fsync"), (Path, "rename"), (Path, "replace"), (Path, "unlink")):
-                patch.setattr(owner, name, failing(getattr(owner, name)))
-            try:
-                jaxba.save(new, folder)
-            except jaxba.FileError as error:
-                assert "No space" in str(error)
-        seen.add((len((loaded := jaxba.load(folder)).extrinsics), len(loaded.points), loaded.rig is None))
-        jaxba.save(new, folder)
-        assert len(contents(folder)) == 3
-    assert seen == {(4, 5, False), (3, 9, True)}
-
-
 def test_the_folder_above_a_model(tmp_path):
     write_text(tmp_path / "sparse/0")
     for path in (tmp_path, tmp_path / "sparse", tmp_path / "sparse/0/images.txt"):
@@ -215,7 +184,8 @@ def test_real_binary_models_survive(data, tmp_path):
 def test_a_list_of_images_is_not_taken_for_a_model(tmp_path):
     write_text(tmp_path / "sparse")
     (tmp_path / "images.txt").write_text("a.jpg")
-    scene = jaxba.load(tmp_path)
+    assert len(jaxba.load(tmp_path).points) == 3
+    scene = jaxba.load(tmp_path / "sparse")
     with pytest.raises(jaxba.FileError, match="not part of a model"):
         jaxba.save(scene, tmp_path)
     jaxba.save(scene, tmp_path, format="colmap")

@@ -1,5 +1,8 @@
+import contextlib
 import os
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 
@@ -68,3 +71,67 @@ def test_tensors_cross_without_a_copy_and_memory_is_not_preallocated():
     array = internals._to_jax(tensor)
     assert array.unsafe_buffer_pointer() == tensor.data_ptr() == internals._to_torch([array])[0].data_ptr()
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" in os.environ
+
+
+def test_a_batch_shares_numbers_sizes_and_what_has_no_batch_axis():
+    scenes = [synthetic.tracks(3, 12, seed=seed, shared_camera=True)[0] for seed in range(2)]
+    batch, depths = jaxba.stack(scenes), np.stack([scene.depths() for scene in scenes])
+    arrays = batch.extrinsics, scenes[0].intrinsics, batch.points, batch.pixels
+    options = {"depth_sigma": 0.1, "image_size": (640, 480), "max_iterations": 0}
+    solution = bridge.solve_tracks(*map(torch.tensor, arrays), measured_depths=torch.tensor(depths + 0.2), **options)
+    alone = [scene.replace(intrinsics=scenes[0].intrinsics) for scene in scenes]
+    np.testing.assert_allclose(solution.cost, [reference.cost(scene) + 36 * 2**2 / 2 for scene in alone])
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # from PyTorch's tracer, after any break in a graph
+def test_inside_torch_compile():
+    square = bridge.wrap(lambda x: x**2)
+    x = torch.arange(3.0, requires_grad=True)
+    torch.compile(lambda x: square(x + 1).sum() * 3, backend="aot_eager")(x).backward()
+    assert x.grad.tolist() == [6, 12, 18]
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[1:], lambda x: x[None].T, lambda x: x[:1].expand(4), lambda x: x.view(2, 3)[:1].T, torch._neg_view],
+)
+def test_views_arrive_whole_and_aligned(view):
+    tensor = view(torch.arange(6.0))
+    array = internals._to_jax(tensor)
+    assert (array.tolist(), array.unsafe_buffer_pointer() % 16) == (tensor.tolist(), 0)
+
+
+def test_pinned_memory(monkeypatch):
+    pinned = torch.arange(3.0)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda x: x.data_ptr() == pinned.data_ptr())
+    assert bridge.wrap(lambda x: 2 * x)(pinned).tolist() == [0, 2, 4]
+
+
+def on(*devices):
+    return [SimpleNamespace(device=torch.device(device)) for device in devices]
+
+
+def test_cpu_tensors_follow_the_one_gpu():
+    assert internals._common_device(on("cpu", "cuda:1", "cuda:1")) == torch.device("cuda:1")
+    with pytest.raises(ValueError, match="cuda:0 and cuda:1"):
+        internals._common_device(on("cuda:0", "cuda:1"))
+
+
+@pytest.mark.skipif(jax.default_backend() == "gpu", reason="JAX has a GPU")
+@pytest.mark.parametrize(("rank", "visible"), [(None, "all"), ("1", "1")])
+def test_a_cuda_tensor_names_the_extra_and_keeps_jax_to_its_gpu_under_ddp(monkeypatch, rank, visible):
+    if rank:
+        monkeypatch.setenv("LOCAL_RANK", rank)
+    try:
+        with pytest.raises(ValueError, match=r"pip install .*\[cuda\]"):
+            internals._jax_device(torch.device("cuda:1"))
+        assert jax.config.values["jax_cuda_visible_devices"] == visible
+    finally:
+        jax.config.update("jax_cuda_visible_devices", "all")
+
+
+def test_a_tensor_is_exported_with_its_own_gpu_current(monkeypatch):
+    current, tensor = [], torch.ones(4)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext(current.append(device)))
+    assert (internals._to_jax(tensor).sum(), current) == (4, [tensor.device])

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxba.arrays import Array
 from jaxba.edges.colmap.records import Camera, Frame, Image, Points, Rig, parameter_count
-from jaxba.edges.files import MAX_BYTES, FileError, reading
+from jaxba.edges.files import FileError, check_size, os_errors
 from jaxba.edges.lines import item_places
 from jaxba.geometry.cameras import COLMAP_MODELS
 
@@ -19,10 +19,9 @@ _POINT = np.dtype([("id", "<i8"), ("xyz", "<f8", 3), ("rgb", "u1", 3), ("error",
 
 class _Cursor:
     def __init__(self, path: Path) -> None:
-        with reading(path) as file:
-            if path.stat().st_size > MAX_BYTES:
-                raise FileError(path, f"it is larger than the limit of {MAX_BYTES // 2**30} GiB")
-            self.path, self.data, self.at = path, file.read(), 0
+        with os_errors(path):
+            check_size(path, path.stat().st_size)
+            self.path, self.data, self.at = path, path.read_bytes(), 0
 
     def advance(self, size: int) -> int:
         if size > len(self.data) - self.at:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxba.edges.colmap.records import SENSOR_TYPES, UNMATCHED, Camera, Frame, Image, Points, Rig, parameter_count
 from jaxba.edges.files import FileError
-from jaxba.edges.lines import Line, Table, all_lines, content_lines, has_content, write_ragged
+from jaxba.edges.lines import Line, Table, content_lines, write_ragged
 from jaxba.geometry.cameras import COLMAP_MODELS
 
 _MODELS = {model.name: model for model in COLMAP_MODELS}
@@ -87,7 +87,7 @@ def _is_keypoint_list(text: str) -> bool:
 def _images(path: Path) -> Iterator[Image]:
     # An image without keypoints has an empty second line, which editors remove and other tools add at will.
     image = None
-    for line in filter(has_content, all_lines(path)):
+    for line in content_lines(path):
         if image and _is_keypoint_list(line.text):
             table = Table.parse(path, [line])
             _, places = table.tails(0, 3, "three numbers for each keypoint: X, Y, POINT3D_ID")
@@ -108,7 +108,7 @@ def _images(path: Path) -> Iterator[Image]:
 
 
 def _points(path: Path) -> Points:
-    table, what = Table.parse(path, list(content_lines(path))), HEADERS["points3D"]
+    table, what = Table.parse(path, content_lines(path)), HEADERS["points3D"]
     head, (lengths, tracks) = table.head(8, what, exact=False), table.tails(8, 2, what)
     ids, colors = table.integers(head[:, 0], "a point id"), table.integers(head[:, 4:7], "a colour", high=255)
     values = table.numbers[head]

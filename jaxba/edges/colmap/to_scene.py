@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from jaxba.arrays import Array
-from jaxba.edges.colmap.records import CAMERA, UNMATCHED, Frame, Records, Rig, to_calibration, to_matrices
+from jaxba.edges.colmap.ids import look_up, unique_ids
+from jaxba.edges.colmap.observations import Observations, observed
+from jaxba.edges.colmap.records import CAMERA, Frame, Records, Rig, to_calibration, to_matrices
 from jaxba.edges.files import FileError
 from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
@@ -23,74 +24,20 @@ class Mounting(NamedTuple):
     sensors: list[tuple[int, int]]
 
 
-def find(ids: Int[Array, "n"], wanted: Int[Array, "m"]) -> Int[Array, "m"]:
-    """The place of each wanted id, or -1."""
-    if not len(ids):
-        return np.full(len(wanted), -1)
-    if ids.min() >= 0 and ids.max() < 4 * len(wanted) + 2**16:
-        table = np.full(ids.max() + 3, -1, np.int32)
-        table[ids + 1] = np.arange(len(ids))
-        return table.take(np.add(wanted, 1, dtype=np.int64), mode="clip")
-    order = np.argsort(ids)
-    places = order.take(np.searchsorted(ids, wanted, sorter=order), mode="clip")
-    return np.where(ids[places] == wanted, places, -1)
-
-
-def _ids(path: Path, given: Any, what: str) -> Int[Array, "n"]:
-    ids = np.asarray(given, np.int64)
-    repeated = find(ids, ids) != np.arange(len(ids))
-    if repeated.any():
-        raise FileError(path, f"{what} {ids[repeated][0]} is listed twice")
-    return ids
-
-
-def _look_up(path: Path, ids: Int[Array, "n"], wanted: Any, who: str, what: str) -> Int[Array, "m"]:
-    places = find(ids, np.asarray(wanted, np.int64))
-    if (places < 0).any():
-        raise FileError(path, f"{who} refers to {what} {wanted[np.argmin(places)]}, which the model does not have")
-    return places
-
-
-def _observations(path: Path, records: Records, image_ids: Array, point_ids: Array) -> tuple[Array, ...]:
-    """The image, the keypoint within it, the point and the pixel of each observation.
-
-    Tracks and keypoints both list them. They come in the tracks' order if the two agree, and else from the keypoints.
-    """
-    counts = np.array([len(image.point_ids) for image in records.images], int)
-    firsts = np.cumsum(counts) - counts
-    links = np.concatenate([np.zeros(0, np.int64), *(image.point_ids for image in records.images)])
-    matched = np.count_nonzero(links != UNMATCHED)
-    tracks = records.points3D.tracks
-    images, keys = _look_up(path, image_ids, tracks[:, 0], "a point's track", "image"), tracks[:, 1]
-    points = np.repeat(np.arange(len(point_ids), dtype=np.int32), records.points3D.lengths)
-    agree = len(links) > 0 and ((keys >= 0) & (keys < counts[images])).all()
-    if agree:
-        places, listed = firsts[images] + keys, np.zeros(len(links), bool)
-        listed[places] = True
-        agree = np.count_nonzero(listed) == len(places)
-        agree &= not matched or (matched == len(places) and (links[places] == point_ids[points]).all())
-    if not agree:
-        places = np.flatnonzero(links != UNMATCHED)
-        images = np.searchsorted(firsts, places, "right") - 1
-        keys, points = places - firsts[images], _look_up(path, point_ids, links[places], "an image", "point")
-    axes = (np.concatenate([np.zeros(0), *(image.keypoints[:, axis] for image in records.images)]) for axis in range(2))
-    return images, keys, points, np.stack([axis[places] for axis in axes], 1)
-
-
 def _mounted(path: Path, records: Records, image_ids: Array) -> tuple[Array, dict[str, Array], Mounting]:
     """The poses, and the constructor's arguments for a rig if any image needs one."""
     rigs, frames = records.rigs or [], records.frames or []
-    rig_ids = _ids(path, [rig.id for rig in rigs], "rig")
-    rig_index = _look_up(path, rig_ids, [frame.rig_id for frame in frames], "a frame", "rig")
+    rig_ids = unique_ids(path, [rig.id for rig in rigs], "rig")
+    rig_index = look_up(path, rig_ids, [frame.rig_id for frame in frames], "a frame", "rig")
     shots = [
         (image, i)
         for i, frame in enumerate(frames)
         for kind, _, image in frame.data
         if kind == CAMERA and image < 2**32
     ]
-    shot_images = _ids(path, [image for image, _ in shots], "among the frames, image")
+    shot_images = unique_ids(path, [image for image, _ in shots], "among the frames, image")
     frame_index = np.array(
-        [shots[i][1] for i in _look_up(path, shot_images, image_ids, "the list of images", "the frame of image")], int
+        [shots[i][1] for i in look_up(path, shot_images, image_ids, "the list of images", "the frame of image")], int
     )
     used = [(int(rig_index[frame]), image.camera_id) for frame, image in zip(frame_index, records.images)]
     sensors = {sensor: number for number, sensor in enumerate(sorted(set(used)))}
@@ -119,10 +66,12 @@ def _mounted(path: Path, records: Records, image_ids: Array) -> tuple[Array, dic
 
 def to_scene(path: Path, records: Records, format_name: str) -> Scene:
     cameras, images = records.cameras, records.images
-    camera_ids, image_ids = _ids(path, [c.id for c in cameras], "camera"), _ids(path, [i.id for i in images], "image")
-    point_ids = _ids(path, records.points3D.ids, "point")
-    camera_index = _look_up(path, camera_ids, [image.camera_id for image in images], "an image", "camera")
-    image_index, keys, point_index, pixels = _observations(path, records, image_ids, point_ids)
+    camera_ids, image_ids = (
+        unique_ids(path, [c.id for c in cameras], "camera"),
+        unique_ids(path, [i.id for i in images], "image"),
+    )
+    point_ids = unique_ids(path, records.points3D.ids, "point")
+    camera_index = look_up(path, camera_ids, [image.camera_id for image in images], "an image", "camera")
     rig: dict[str, Array] = {}
     if records.frames or records.rigs:
         poses, rig, mounting = _mounted(path, records, image_ids)
@@ -131,7 +80,7 @@ def to_scene(path: Path, records: Records, format_name: str) -> Scene:
 
     calibrations = [to_calibration(camera.model, camera.parameters) for camera in cameras]
     pinholes, sizes = np.array([c[:4] for c in calibrations]).reshape(-1, 4), [camera.size for camera in cameras]
-    numbers = {"a pose": poses, "a camera's parameter": np.concatenate([[], *calibrations]), "a keypoint": pixels}
+    numbers = {"a pose": poses, "a camera's parameter": np.concatenate([[], *calibrations])}
     for what, values in (
         numbers | {"a point": records.points3D.positions, "a rig": rig.get("cam_from_rig", 0)}
     ).items():
@@ -141,13 +90,19 @@ def to_scene(path: Path, records: Records, format_name: str) -> Scene:
         raise FileError(path, "a camera's width or height is impossibly large")
     names, keypoints = tuple(image.name for image in images), tuple(image.keypoints for image in images)
     labels = image_ids, names, camera_ids, point_ids, records.points3D.colors
-    return Scene.from_observations(
-        *(poses, inputs.matrices(pinholes, CAMERA_MODELS["PINHOLE"]), records.points3D.positions),
-        *(image_index, point_index, pixels),
-        model=[camera.model for camera in cameras],
-        distortion=[c[4:] for c in calibrations] or None,
-        camera_index=camera_index,
-        image_size=np.array(sizes, int).reshape(-1, 2),
-        catalog=Catalog(format_name, *labels, keypoints, keys, (image_index, point_index), mounting),
-        **rig,
-    )
+
+    def scene_with(rows: Observations) -> Scene:
+        if not np.isfinite(rows.pixels).all():
+            raise FileError(path, "a keypoint is not finite")
+        return Scene.from_observations(
+            *(poses, inputs.matrices(pinholes, CAMERA_MODELS["PINHOLE"]), records.points3D.positions),
+            *(rows.images, rows.points, rows.pixels),
+            model=[camera.model for camera in cameras],
+            distortion=[c[4:] for c in calibrations] or None,
+            camera_index=camera_index,
+            image_size=np.array(sizes, int).reshape(-1, 2),
+            catalog=Catalog(format_name, *labels, keypoints, rows.keys, (rows.images, rows.points), mounting),
+            **rig,
+        )
+
+    return observed(path, records, image_ids, point_ids, scene_with)

@@ -1,0 +1,1 @@
+"""Tables of measured positions, as spreadsheets and drone tools save them."""

@@ -1,0 +1,160 @@
+"""Splits a table into rows, and finds out which column is which."""
+
+import csv
+import itertools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxba.edges.files import FileError
+from jaxba.edges.gps.cells import is_absent, is_number
+from jaxba.edges.gps.columns import Column, columns_of
+from jaxba.edges.labels import Labels
+from jaxba.edges.lines import Line, all_lines
+
+HINT = "add a header that names the columns, such as name,latitude,longitude,altitude or name,east,north,up"
+PLANES = ("east", "north"), ("x", "y"), ("longitude", "latitude")
+_DELIMITERS, _FIRST_LINES = "\t;,| ", 50
+_ANGLES = re.compile(r"yaw|pitch|roll|heading|omega|kappa", re.IGNORECASE)
+# OpenDroneMap's geo.txt starts with its coordinate system, and has columns in this order.
+_SYSTEM = re.compile(r"EPSG:\d+|\+proj=.*|WGS84( UTM \w+)?", re.IGNORECASE)
+_DEGREES = re.compile(r"EPSG:(4326|4979)|\+proj=(longlat|latlong).*|WGS84", re.IGNORECASE)
+_GEO_TXT = "name {} z yaw pitch roll hacc vacc"
+
+
+class Row(NamedTuple):
+    number: int
+    cells: list[str]
+
+    def cell(self, column: Column | None) -> str:
+        return self.cells[column.place] if column and column.place < len(self.cells) else ""
+
+
+class _Header(NamedTuple):
+    line: Line
+    titles: list[str]
+    columns: dict[str, Column]
+    delimiter: str
+
+
+class Layout(NamedTuple):
+    rows: list[Row]
+    columns: dict[str, Column]
+    delimiter: str
+
+
+def _rows(path: Path, lines: Sequence[Line], delimiter: str) -> list[Row]:
+    """A quoted cell may span lines."""
+    texts = (f"{line.text.expandtabs(1) if delimiter == ' ' else line.text}\n" for line in lines)
+    reader, rows, start = csv.reader(texts, delimiter=delimiter, skipinitialspace=True), [], 0
+    try:
+        for cells in reader:
+            rows.append(Row(lines[start].number, [cell.strip() for cell in cells]))
+            start = reader.line_num
+    except csv.Error as error:
+        raise FileError(path, str(error), lines[start].number) from None
+    return [row for row in rows if any(row.cells)]
+
+
+def _is_data(line: Line) -> bool:
+    return not line.text.startswith("#")
+
+
+def _with_whole_names(row: Row, labels: Labels) -> Row:
+    """Between spaces, a name that has spaces itself is the longest start of the line that fits an image."""
+    starts = (" ".join(row.cells[:count]) for count in range(min(len(row.cells) - 3, 40), 1, -1))
+    name = next((start for start in starts if labels.named(start)), None)
+    return Row(row.number, [name, *row.cells[name.count(" ") + 1 :]]) if name else row
+
+
+def _body(path: Path, lines: Sequence[Line], delimiter: str, labels: Labels) -> list[Row]:
+    rows = _rows(path, list(filter(_is_data, lines)), delimiter)
+    return [_with_whole_names(row, labels) for row in rows] if delimiter == " " else rows
+
+
+def _name_column(path: Path, header: _Header, rows: Sequence[Row], labels: Labels) -> Column:
+    """The one that names the most images. Numbers may only count the rows, so they are the last choice."""
+    titled, taken = header.columns.get("name"), {column.place for column in header.columns.values()}
+
+    def merit(column: Column) -> tuple[bool, bool, int]:
+        names = {cell for row in rows if labels.named(cell := row.cell(column))}
+        return not all(map(is_number, names)), column == titled, len(names)
+
+    candidates = [*filter(None, [titled]), *(Column(i) for i in range(len(header.titles)) if i not in taken)]
+    if not candidates:
+        raise FileError(path, "no column names the images", header.line.number)
+    return max(candidates, key=merit)
+
+
+def _as_header(path: Path, line: Line) -> _Header | None:
+    if _SYSTEM.fullmatch(line.text):
+        titles = _GEO_TXT.format("lon lat" if _DEGREES.fullmatch(line.text) else "east north").split()
+        return _Header(line, titles, columns_of(titles), " ")
+    for delimiter in _DELIMITERS:
+        text = line.text.lstrip("#% ")
+        text = re.sub(r" +(?=[(\[])", "", text) if delimiter == " " else text  # a unit belongs to its title
+        titles = [cell for row in _rows(path, [Line(line.number, text)], delimiter) for cell in row.cells]
+        try:
+            columns = columns_of(titles)
+        except ValueError as error:
+            if _is_data(line):
+                raise FileError(path, str(error), line.number) from None
+            continue
+        if any(columns.keys() >= set(plane) for plane in PLANES):
+            return _Header(line, titles, columns, delimiter)
+    return None
+
+
+def _is_mere_comment(header: _Header, rows: Sequence[Row]) -> bool:
+    """Whether it is a remark above lines of IMAGE X Y Z, and any further numbers there are standard deviations."""
+    roles = {column.place: role for role, column in header.columns.items()}
+    if not header.columns.keys() & {"z", "altitude"} or all(len(row.cells) < 4 for row in rows):
+        return True
+    plain = (roles.get(1), roles.get(2)) in PLANES[:2] and header.delimiter == " "
+    return plain and len(roles) < 5 and not _ANGLES.search(header.line.text)
+
+
+def _titled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout | None:
+    """The table under the last header before the data. A header may be a comment, and have a title above it."""
+    header = None
+    for line in lines[:_FIRST_LINES]:
+        header = _as_header(path, line) or header
+        if header and _is_data(line):
+            break
+    if not header:
+        return None
+    rows = _body(path, [line for line in lines if line.number > header.line.number], header.delimiter, labels)
+    if not _is_data(header.line) and _is_mere_comment(header, rows):
+        return None
+    if not header.columns.keys() & {"z", "altitude"}:
+        raise FileError(path, "no column is titled as an altitude, or z", header.line.number)
+    for row in () if _SYSTEM.fullmatch(header.line.text) else rows:
+        if any(row.cells[len(header.titles) :]) and any(map(labels.named, row.cells)):
+            cause = f"it has more cells than the {len(header.titles)} titles on line {header.line.number}"
+            raise FileError(path, cause, row.number)
+    return Layout(rows, header.columns | {"name": _name_column(path, header, rows, labels)}, header.delimiter)
+
+
+def _untitled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout:
+    """IMAGE X Y Z, then one or three standard deviations or none."""
+
+    def fitting(delimiter: str) -> int:
+        rows = _body(path, list(itertools.islice(filter(_is_data, lines), _FIRST_LINES)), delimiter, labels)
+        return sum(len(row.cells) > 3 and all(map(is_number, row.cells[1:4])) for row in rows)
+
+    delimiter = max(_DELIMITERS, key=fitting)
+    rows = _body(path, lines, delimiter, labels)
+    for row in rows:
+        while row.cells[4:] and is_absent(row.cells[-1]):
+            row.cells.pop()
+        if len(row.cells) not in (4, 5, 7) and (labels.named(row.cells[0]) or labels.is_id(row.cells[0])):
+            cause = "expected IMAGE X Y Z, then one or three standard deviations or none"
+            raise FileError(path, f"{cause}; or {HINT}", row.number)
+    roles = "name", "x", "y", "z", "sigma xyz", "sigma y", "sigma z"
+    return Layout(rows, {role: Column(i) for i, role in enumerate(roles)}, delimiter)
+
+
+def layout_of(path: Path, labels: Labels) -> Layout:
+    lines = list(all_lines(path, keep_tabs=True))
+    return _titled(path, lines, labels) or _untitled(path, lines, labels)
