@@ -12,7 +12,7 @@ _EXTENSION = re.compile(r"\.(?=\w*[A-Za-z])\w{1,5}$")
 
 def _parts(name: str) -> tuple[str, ...]:
     """A path, however a system spells it."""
-    folded = unicodedata.normalize("NFC", name).casefold()
+    folded = unicodedata.normalize("NFKC", name).casefold()
     return tuple(part for part in re.split(r"[/\\]", folded) if part not in ("", ".")) or ("",)
 
 

@@ -39,7 +39,7 @@ CARTESIAN = {
     ),
     "OpenDroneMap": table("EPSG:32633\n", "{} {} {} {} 90 -80 0\n", XYZ),
     "angles under a comment": table("# name x y z omega phi kappa\n", "{} {} {} {} 1 2 3\n", XYZ),
-    "other spellings of names": table("", "{};{};{};{}\n", XYZ, ["C:\\DCIM\\dji 0001.jpg", "b, e\u0301.jpg", "c"]),
+    "other spellings of names": table("", "{};{};{};{}\n", XYZ, ["C:\\DCIM\\dji\u00a00001.jpg", "b, e\u0301.jpg", "c"]),
     "ids": table("", "{} {} {} {}\n", XYZ, [5, 3, 9]),
 }
 
@@ -65,6 +65,7 @@ DEGREES = {
         "Height;Longitude (deg);Altitude (m);Photo;Latitude (deg)\n", "3000;{2};{3};{0};{1}\n", GEODETIC
     ),
     "feet": table("file;latitude;longitude;altitude(feet)\n", "{};{};{};{}\n", GEODETIC / (1, 1, 0.3048)),
+    "units": table("file;lat;lon;alt\n;deg;deg;[ft]\n", "{};{};{};{}\n", GEODETIC / (1, 1, 0.3048)),
     "x and y too": table("name;X;Y;lat;lng;ele\n", "{0};{2};{1};{1};{2};{3}\n", GEODETIC),
     "sides": table(
         "FileName;GPSLatitude;GPSLatitudeRef;GPSLongitude;GPSLongitudeRef;GPSAltitude\n",
@@ -121,6 +122,7 @@ def test_standard_deviations(tmp_path, text, sigmas):
         ("c.png 1 2 3 4 5", "line 1: expected IMAGE X Y Z"),
         ("c.png 1 2 3 -4", "line 1: expected positive standard deviations"),
         ("a/c.png 1 2 3\nb/c.png 1 2 3", "line 2: 'b/c.png' fits the same image as 'a/c.png'"),
+        ('c.png,1,2,3\n"lost.png,1,2,3\nDJI 0001,1,2,3', "line 2: a quote is never closed"),
         ("other.png 1 2 3", "no line is IMAGE X Y Z"),
     ],
 )

@@ -59,6 +59,10 @@ def _meaning(title: str) -> tuple[str, int, float | None] | None:
     return None
 
 
+def is_unit(text: str) -> bool:
+    return text.strip("([])").lower() in _METRES
+
+
 def columns_of(titles: Sequence[str]) -> dict[str, Column]:
     """The columns that have a meaning, by role. It raises `ValueError` if two have the same title."""
     found = sorted(

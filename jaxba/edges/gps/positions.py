@@ -61,7 +61,7 @@ def _look_like_degrees(positions: Float[Array, "n 3"]) -> bool:
     if not len(plane):
         return False
     middle = np.median(plane, 0)
-    return bool(0 < 400 * np.percentile(abs(plane - middle).max(1), 75) < abs(middle).max() <= 180)
+    return bool(0 < 500 * np.percentile(abs(plane - middle).max(1), 75) < abs(middle).max() <= 180)
 
 
 def _numbers(path: Path, layout: Layout, rows: list[Row], plane: tuple[str, str]) -> Float[Array, "rows 6"]:

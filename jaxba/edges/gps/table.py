@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxba.edges.files import FileError
 from jaxba.edges.gps.cells import is_absent, is_number
-from jaxba.edges.gps.columns import Column, columns_of
+from jaxba.edges.gps.columns import Column, columns_of, is_unit
 from jaxba.edges.labels import Labels
 from jaxba.edges.lines import Line, all_lines
 
@@ -125,6 +125,9 @@ def _titled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout | None:
     if not header:
         return None
     rows = _body(path, [line for line in lines if line.number > header.line.number], header.delimiter, labels)
+    if rows and any(map(is_unit, rows[0].cells)) and not any(map(is_number, rows[0].cells)):
+        units = itertools.zip_longest(header.titles, rows.pop(0).cells, fillvalue="")
+        header.columns.update(columns_of([f"{title} ({unit})" for title, unit in units]))
     if not _is_data(header.line) and _is_mere_comment(header, rows):
         return None
     if not header.columns.keys() & {"z", "altitude"}:
@@ -157,4 +160,7 @@ def _untitled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout:
 
 def layout_of(path: Path, labels: Labels) -> Layout:
     lines = list(all_lines(path, keep_tabs=True))
-    return _titled(path, lines, labels) or _untitled(path, lines, labels)
+    layout = _titled(path, lines, labels) or _untitled(path, lines, labels)
+    if layout.rows and "\n" in layout.rows[-1].cells[-1] and sum(line.text.count('"') for line in lines) % 2:
+        raise FileError(path, "a quote is never closed", layout.rows[-1].number)
+    return layout
