@@ -62,11 +62,14 @@ def read(path: Path) -> Scene:
 
 
 def list_destination(export: Export) -> Path | None:
-    return None if export.catalog.image_names is None else bundler_list.destination(export.path, export.names)
+    names = None if export.catalog.image_names is None else export.names
+    return bundler_list.destination(export.path, names, len(export.poses))
 
 
 def _list_lines(export: Export) -> list[str]:
     """Those that were read keep their focal lengths."""
+    if export.catalog.image_names is None:
+        return []
     read = export.catalog.extras.lines if isinstance(export.catalog.extras, ImageList) else ()
     known = {bundler_list.name_on(line): line for line in read}
     return [known.get(name) or bundler_list.line_for(name) for name in export.one_line_names()]

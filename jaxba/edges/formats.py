@@ -175,7 +175,8 @@ def destination(model: Any, location: Location, format: str | None = None) -> De
 def left_out(scene: Scene | PoseGraph, format: str) -> list[str]:
     """What the scene has and the format has no place for, none of which changes a residual."""
     if isinstance(scene, PoseGraph):
-        return []
+        lines, foreign = getattr(scene.catalog.extras, "lines", ()), {"g2o": "EQUIV", "toro": "PARAMS"}.get(format)
+        return [f"{foreign} lines"] if foreign and any(line.startswith(foreign) for line in lines) else []
     catalog = scene.catalog
     present = {
         "image names": catalog.image_names is not None,

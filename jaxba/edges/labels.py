@@ -50,7 +50,8 @@ class Labels:
 
     def is_id(self, label: str) -> bool:
         number = _number(label)
-        return number in self.by_id and not (self.numbers_are_names or number in self.by_number)
+        could_be_a_name = self.numbers_are_names or number in self.by_number or label != str(number)
+        return number in self.by_id and not could_be_a_name
 
     def find(self, label: str) -> int | None:
         """The place of the one item that is meant, or None. It raises `ValueError` if that could be several."""

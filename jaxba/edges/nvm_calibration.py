@@ -51,7 +51,9 @@ def calibrated(path: Path, header: Line, scene: Scene) -> tuple[Scene, Applied] 
         )
         return changed, Applied(fy / fx / aspect, 0 if terms.any() else r)
 
-    choices = [(cx, cy), (0, 0)], dict.fromkeys([1, fy / fx]), dict.fromkeys([0, 0 if cameras[:, 1].any() else r])
+    # Without FixedK, which several cameras cannot have, two focal lengths could not be written back.
+    aspects = [1, fy / fx] if len(np.unique(index.ravel()[scene.image_index])) == 1 else [1]
+    choices = [(cx, cy), (0, 0)], dict.fromkeys(aspects), dict.fromkeys([0, 0 if cameras[:, 1].any() else r])
     return min(itertools.starmap(reading, itertools.product(*choices)), key=lambda found: typical_error(found[0]))
 
 

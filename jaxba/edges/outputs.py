@@ -61,5 +61,7 @@ def remarks(model: Any, format_name: str) -> Iterator[str]:
     if format_name == "colmap-text" and (is_news or confused_names(names)):
         yield "COLMAP cuts names in a text model at the first space; --format colmap keeps them whole"
     if format_name in ("colmap", "colmap-text", "nvm") and model.catalog.image_names is None:
-        cause = "no list.txt with a line for each camera" if model.catalog.format == "bundler" else "no image names"
+        cause = (
+            "no UTF-8 list.txt with a line for each camera" if model.catalog.format == "bundler" else "no image names"
+        )
         yield f"the input has {cause}, so the images are named 00000.jpg, 00001.jpg and so on"

@@ -137,9 +137,24 @@ def test_another_reconstructions_list_is_neither_used_nor_replaced(tmp_path):
     )
 
 
-def with_points(folder, edit):
+def test_only_the_list_of_the_file_that_is_replaced_is_replaced(tmp_path):
+    scene, listed = bundler(tmp_path / "a.out"), tmp_path / "list.txt"
+    for text, kept in (("mine\n" * 8, False), ("mine\n" * 30, True), ("\xe9\n" * 8, True)):
+        listed.write_text(text, "latin-1")
+        jaxba.save(scene.replace(image_names=NAMES), tmp_path / "a.out")
+        assert (listed.read_text("latin-1") == text, jaxba.load(tmp_path / "a.out").catalog.image_names) == (
+            kept,
+            (*NAMES,),
+        )
+        (tmp_path / "a.list.txt").unlink(missing_ok=True)
+    listed.write_text("mine\n" * 8)
+    jaxba.save(scene, tmp_path / "b.out")
+    assert [jaxba.load(tmp_path / x).catalog.image_names for x in ("a.out", "b.out")] == [("mine",) * 8, None]
+
+
+def with_points(folder, edit, scene=TRUTH):
     """The model with the rows of points3D.txt edited, as lists of words."""
-    jaxba.save(TRUTH, folder, format="colmap-text")
+    jaxba.save(scene, folder, format="colmap-text")
     rows = [line.split() for line in (folder / "points3D.txt").read_text().splitlines()[1:]]
     (folder / "points3D.txt").write_text("".join(f"{words(*row)}\n" for row in edit(rows)))
     return jaxba.load(folder)
@@ -169,6 +184,13 @@ def test_colmap_with_edited_points(tmp_path, edit, kept):
     again = pycolmap.Reconstruction(tmp_path / "out")
     assert (again.num_points3D(), again.compute_num_observations()) == (len(scene.points), seen.sum())
     assert sum(image.num_points2D() for image in again.images.values()) == len(TRUTH.pixels)
+
+
+def test_a_rough_model_without_tracks_keeps_its_observations(tmp_path):
+    rough = TRUTH.replace(
+        extrinsics=reference.move_poses(TRUTH.extrinsics, np.random.default_rng(0).normal(0, 0.1, (8, 6)))
+    )
+    assert len(with_points(tmp_path, lambda rows: [row[:8] for row in rows], rough).pixels) == len(TRUTH.pixels)
 
 
 def test_a_cloud_with_made_up_tracks_is_refused(tmp_path):

@@ -40,6 +40,10 @@ CARTESIAN = {
     "OpenDroneMap": table("EPSG:32633\n", "{} {} {} {} 90 -80 0\n", XYZ),
     "angles under a comment": table("# name x y z omega phi kappa\n", "{} {} {} {} 1 2 3\n", XYZ),
     "other spellings of names": table("", "{};{};{};{}\n", XYZ, ["C:\\DCIM\\dji\u00a00001.jpg", "b, e\u0301.jpg", "c"]),
+    "a title of two words": table("Image Name X Y Z Yaw\n", "{} {} {} {} 9\n", XYZ),
+    "a remark": table("# converted from lat lon alt\n", "{} {} {} {}\n", XYZ),
+    "a time under a comment": table("# Columns: name x y z time\n", "{} {} {} {} 1.7e9\n", XYZ),
+    "ids under a title": table("note,id,x,y,z\n", "ok,{},{},{},{}\n", XYZ, [5, 3, 9]),
     "ids": table("", "{} {} {} {}\n", XYZ, [5, 3, 9]),
 }
 
@@ -66,6 +70,13 @@ DEGREES = {
     ),
     "feet": table("file;latitude;longitude;altitude(feet)\n", "{};{};{};{}\n", GEODETIC / (1, 1, 0.3048)),
     "units": table("file;lat;lon;alt\n;deg;deg;[ft]\n", "{};{};{};{}\n", GEODETIC / (1, 1, 0.3048)),
+    "radians": table("name;lat (rad);lon (rad);alt\n", "{};{};{};{}\n", GEODETIC * (np.pi / 180, np.pi / 180, 1)),
+    "hemispheres": table("name;lat;N/S;lon;E/W;alt\n", "{};{};S;{};W;{}\n", abs(GEODETIC)),
+    "speeds": table("name;lat;lon;alt;North (m/s);East (m/s)\n", "{};{};{};{};1;2\n", GEODETIC),
+    "image sizes": table("name;width;height;lat;lon;Altitude AMSL\n", "{};4000;3000;{};{};{}\n", GEODETIC),
+    "empty eastings": table("Name;Easting;Northing;Latitude;Longitude;Elevation\n", "{};;;{};{};{}\n", GEODETIC),
+    "a datum as a title": table("WGS84\nname lat lon alt\n", "{} {} {} {}\n", GEODETIC),
+    "NAD 83": table("EPSG:4269+5703\n", "{0} {2} {1} {3}\n", GEODETIC),
     "x and y too": table("name;X;Y;lat;lng;ele\n", "{0};{2};{1};{1};{2};{3}\n", GEODETIC),
     "sides": table(
         "FileName;GPSLatitude;GPSLatitudeRef;GPSLongitude;GPSLongitudeRef;GPSAltitude\n",
@@ -96,6 +107,8 @@ def test_rows_without_a_fix_are_counted_and_left_out(tmp_path):
     [
         ("c.png 1 2 3 4", [4, 4, 4]),
         ("# name x y z\nc.png 1 2 3 4 5 6", [4, 5, 6]),
+        ("# image name x y z sigma\nc.png 1 2 3 4", [4, 4, 4]),
+        ("# x y z\nc.png 1 2 3 4", [4, 4, 4]),
         ("# name, x, y, z, s\nc.png 1 2 3 4", [4, 4, 4]),
         ("name,x,y,z,sz,sx,sy,acc_x\nc.png,1,2,3,6,4,5,9", [4, 5, 6]),
         ("name,lat,lon,alt,Horizontal Accuracy (cm),vAcc\nc.png,1,2,3,400,6", [4, 4, 6]),
@@ -112,6 +125,11 @@ def test_standard_deviations(tmp_path, text, sigmas):
     ("text", "message"),
     [
         (table("", "{};{};{};{}\n", GEODETIC), "look like latitudes and longitudes"),
+        (table("name;Easting;Northing;z\n", "{};{};{};{}\n", GEODETIC), "look like latitudes and longitudes"),
+        ("name,x,y,z (ft)\nc.png,1,2,3", "the height is not in metres"),
+        ("name gimbal yaw x y z\nc.png 0 1 2 3", "line 2: it has fewer cells"),
+        ("ID,Bild,x,y,z\n5,other.jpg,1,2,3", "no line is IMAGE X Y Z"),
+        ("0005 1 2 3", "no line is IMAGE X Y Z"),
         ("name,lat,lon\nc.png,1,2", "line 1: no column is titled as an altitude"),
         ("name,lat,lon,alt,Lat\nc.png,1,2,3,4", "line 1: the columns 'lat' and 'Lat' mean the same"),
         ("name,lat,lon,alt\nc.png,91,2,3", "line 2: a latitude or a longitude is out of range"),
@@ -137,6 +155,7 @@ def test_numbers_are_names_before_they_are_ids(tmp_path):
     assert (found.images.tolist(), found.strangers, labels.find("id:4")) == ([0, 1, 2], 1, 0)
     found = read(tmp_path, "nr,Bild,x,y,z\n1,3.jpg,0,0,0\n2,1.jpg,5,5,5\n3,lost.jpg,1,1,1", labels)
     assert found.images.tolist() == [2, 0]
+    assert read(tmp_path, "id,shot,x,y,z\n1,3,0,0,0\n2,1,5,5,5", labels).images.tolist() == [2, 0]
 
 
 def test_labels_that_could_be_mistaken(tmp_path):

@@ -15,11 +15,10 @@ from jaxba.arrays import Array
 from jaxba.edges.colmap.ids import find, look_up
 from jaxba.edges.colmap.records import UNMATCHED, Records
 from jaxba.edges.files import FileError
-from jaxba.models.diagnostics import diagnose
 from jaxba.models.scene import Scene
 
-# An error this small, as a share of the pixels' spread, comes about by chance for one wrong pairing in thirty.
-_NEAR = 0.25
+# An error this small, as a share of the pixels' spread, comes about by chance for one wrong pairing in eight.
+_NEAR = 0.5
 
 
 class Observations(NamedTuple):
@@ -30,10 +29,14 @@ class Observations(NamedTuple):
 
 
 def _support(scene: Scene) -> int:
-    """How many more observations land near their keypoints than do not."""
+    """How many more observations land near their keypoints than do not, if each image may be shifted as a whole."""
     if not len(scene.pixels):
         return 0
-    return int(2 * (diagnose(scene).errors <= _NEAR * np.sqrt(scene.pixels.var(0).sum())).sum() - len(scene.pixels))
+    images, errors = scene.observation_indices()[0], scene.residuals()
+    # Rough poses shift an image. The few observations of a weak one must not explain themselves away.
+    shifts = np.stack([np.bincount(images, x) / (np.bincount(images) + 2) for x in np.nan_to_num(errors).T], 1)
+    lengths = np.fmin(np.hypot(*errors.T), np.hypot(*(errors - shifts[images]).T))
+    return int(2 * (lengths <= _NEAR * np.sqrt(scene.pixels.var(0).sum())).sum() - len(lengths))
 
 
 def observed(

@@ -72,8 +72,10 @@ def _numbers(path: Path, layout: Layout, rows: list[Row], plane: tuple[str, str]
     chosen += [known.get(f"sigma {axes}") for axes in ("x", "y", "z", "xy", "xyz")]
     texts = [(Line(row.number, row.cell(x)), is_geodetic and i < 2) for row in rows for i, x in enumerate(chosen)]
     numbers = cells.values(path, texts, layout.delimiter).reshape(len(rows), -1)
-    unit = 1.0 if is_geodetic else known[plane[0]].metres or 1.0
-    numbers *= [column.metres / unit if column and column.metres else 1 for column in chosen]
+    unit = 1.0 if is_geodetic else known[plane[0]].unit
+    if unit is None and known[roles[2]].unit not in (None, 1):
+        raise FileError(path, "the height is not in metres and the other axes have no unit; add it to their titles")
+    numbers *= [column.unit / (unit or 1) if column and column.unit else 1 for column in chosen]
     for axis, role in enumerate(roles):
         negative = [cells.is_negative_side(row.cell(known.get(f"{role} side"))) for row in rows]
         numbers[negative, axis] = -abs(numbers[negative, axis])
@@ -102,12 +104,14 @@ def read(path: Path, labels: Labels) -> Positions:
         if bad.any():
             raise FileError(path, cause, rows[np.argmax(bad)].number)
 
-    for plane in (plane for plane in PLANES if layout.columns.keys() >= set(plane)):
+    planes = [plane for plane in PLANES if layout.columns.keys() >= set(plane)]
+    filled = [x for x in planes if not all(cells.is_absent(row.cell(layout.columns[x[0]])) for row in rows)]
+    for plane in filled or planes:
         numbers = _numbers(path, layout, rows, plane)
-        if plane != ("x", "y") or not _look_like_degrees(numbers[:, :3]):
+        if plane == PLANES[2] or layout.columns[plane[0]].unit or not _look_like_degrees(numbers[:, :3]):
             break
     else:
-        raise FileError(path, f"these look like latitudes and longitudes, in an order that it does not say; {HINT}")
+        raise FileError(path, f"these look like latitudes and longitudes, which no title says; {HINT}")
     absent, is_geodetic = np.isnan(numbers[:, :3]), plane == PLANES[2]
     # A receiver without a fix reports zeros.
     fixed = ~absent.all(1) & ~(is_geodetic & ~numbers[:, :2].any(1))

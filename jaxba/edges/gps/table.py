@@ -13,13 +13,16 @@ from jaxba.edges.gps.columns import Column, columns_of, is_unit
 from jaxba.edges.labels import Labels
 from jaxba.edges.lines import Line, all_lines
 
-HINT = "add a header that names the columns, such as name,latitude,longitude,altitude or name,east,north,up"
+HINT = "add a header that names the columns, such as name,latitude,longitude,altitude or name,x (m),y (m),z (m)"
 PLANES = ("east", "north"), ("x", "y"), ("longitude", "latitude")
 _DELIMITERS, _FIRST_LINES = "\t;,| ", 50
-_ANGLES = re.compile(r"yaw|pitch|roll|heading|omega|kappa", re.IGNORECASE)
+_DEVIATION = re.compile(r"\W*(s.?|sig.*|std.*|\W*)\W*", re.IGNORECASE)
 # OpenDroneMap's geo.txt starts with its coordinate system, and has columns in this order.
-_SYSTEM = re.compile(r"EPSG:\d+|\+proj=.*|WGS84( UTM \w+)?", re.IGNORECASE)
-_DEGREES = re.compile(r"EPSG:(4326|4979)|\+proj=(longlat|latlong).*|WGS84", re.IGNORECASE)
+_SYSTEM = re.compile(r"EPSG:\d+(\+\d+)?|\+proj=.*|WGS84( UTM \w+)?", re.IGNORECASE)
+# WGS 84, and the continents' datums that are within two metres of it.
+_DEGREES = re.compile(
+    r"EPSG:(4326|4979|4258|4269|4283|6318|6668|7844)\b.*|\+proj=l(ongla|atlong).*|WGS84", re.IGNORECASE
+)
 _GEO_TXT = "name {} z yaw pitch roll hacc vacc"
 
 
@@ -75,25 +78,28 @@ def _body(path: Path, lines: Sequence[Line], delimiter: str, labels: Labels) -> 
 
 def _name_column(path: Path, header: _Header, rows: Sequence[Row], labels: Labels) -> Column:
     """The one that names the most images. Numbers may only count the rows, so they are the last choice."""
-    titled, taken = header.columns.get("name"), {column.place for column in header.columns.values()}
+    titled, ids = header.columns.get("name"), header.columns.get("id")
+    taken = {column.place for role, column in header.columns.items() if role not in ("name", "id")}
 
-    def merit(column: Column) -> tuple[bool, bool, int]:
-        names = {cell for row in rows if labels.named(cell := row.cell(column))}
-        return not all(map(is_number, names)), column == titled, len(names)
+    def merit(column: Column) -> tuple[int, ...]:
+        cells = {row.cell(column) for row in rows}
+        if names := list(filter(labels.named, cells)):
+            return True, not all(map(is_number, names)), column == titled, len(names), column != ids
+        return False, column == titled, any(re.search(r"\.[A-Za-z]{3,4}$", cell) for cell in cells), column == ids
 
-    candidates = [*filter(None, [titled]), *(Column(i) for i in range(len(header.titles)) if i not in taken)]
-    if not candidates:
+    if not (candidates := [Column(i) for i in range(len(header.titles)) if i not in taken]):
         raise FileError(path, "no column names the images", header.line.number)
     return max(candidates, key=merit)
 
 
 def _as_header(path: Path, line: Line) -> _Header | None:
     if _SYSTEM.fullmatch(line.text):
-        titles = _GEO_TXT.format("lon lat" if _DEGREES.fullmatch(line.text) else "east north").split()
+        titles = _GEO_TXT.format("lon lat" if _DEGREES.fullmatch(line.text) else "x y").split()
         return _Header(line, titles, columns_of(titles), " ")
     for delimiter in _DELIMITERS:
         text = line.text.lstrip("#% ")
-        text = re.sub(r" +(?=[(\[])", "", text) if delimiter == " " else text  # a unit belongs to its title
+        if delimiter == " ":  # a unit belongs to its title, "Image name" is one, and "Columns:" is none
+            text = re.sub(r"(?i)^\w+: | +(?=[(\[]|name\b)", "", text)
         titles = [cell for row in _rows(path, [Line(line.number, text)], delimiter) for cell in row.cells]
         try:
             columns = columns_of(titles)
@@ -106,13 +112,14 @@ def _as_header(path: Path, line: Line) -> _Header | None:
     return None
 
 
-def _is_mere_comment(header: _Header, rows: Sequence[Row]) -> bool:
+def _is_mere_comment(header: _Header, rows: Sequence[Row], labels: Labels) -> bool:
     """Whether it is a remark above lines of IMAGE X Y Z, and any further numbers there are standard deviations."""
-    roles = {column.place: role for role, column in header.columns.items()}
-    if not header.columns.keys() & {"z", "altitude"} or all(len(row.cells) < 4 for row in rows):
+    columns, roles = header.columns, {column.place: role for role, column in header.columns.items()}
+    names = (row.cell(columns.get("name", columns.get("id"))) for row in rows if len(row.cells) > 3)
+    if not columns.keys() & {"z", "altitude"} or not any(labels.named(x) or labels.is_id(x) for x in names):
         return True
     plain = (roles.get(1), roles.get(2)) in PLANES[:2] and header.delimiter == " "
-    return plain and len(roles) < 5 and not _ANGLES.search(header.line.text)
+    return plain and all(map(_DEVIATION.fullmatch, header.titles[4:]))
 
 
 def _titled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout | None:
@@ -120,7 +127,7 @@ def _titled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout | None:
     header = None
     for line in lines[:_FIRST_LINES]:
         header = _as_header(path, line) or header
-        if header and _is_data(line):
+        if header and _is_data(line) and not _SYSTEM.fullmatch(line.text):
             break
     if not header:
         return None
@@ -128,14 +135,16 @@ def _titled(path: Path, lines: Sequence[Line], labels: Labels) -> Layout | None:
     if rows and any(map(is_unit, rows[0].cells)) and not any(map(is_number, rows[0].cells)):
         units = itertools.zip_longest(header.titles, rows.pop(0).cells, fillvalue="")
         header.columns.update(columns_of([f"{title} ({unit})" for title, unit in units]))
-    if not _is_data(header.line) and _is_mere_comment(header, rows):
+    if not _is_data(header.line) and _is_mere_comment(header, rows, labels):
         return None
     if not header.columns.keys() & {"z", "altitude"}:
         raise FileError(path, "no column is titled as an altitude, or z", header.line.number)
     for row in () if _SYSTEM.fullmatch(header.line.text) else rows:
-        if any(row.cells[len(header.titles) :]) and any(map(labels.named, row.cells)):
-            cause = f"it has more cells than the {len(header.titles)} titles on line {header.line.number}"
-            raise FileError(path, cause, row.number)
+        # Between spaces, a title of two words would shift all the others.
+        fewer = header.delimiter == " " and len(row.cells) < len(header.titles)
+        if (fewer or any(row.cells[len(header.titles) :])) and any(map(labels.named, row.cells)):
+            titles = f"the {len(header.titles)} titles on line {header.line.number}"
+            raise FileError(path, f"it has {'fewer' if fewer else 'more'} cells than {titles}", row.number)
     return Layout(rows, header.columns | {"name": _name_column(path, header, rows, labels)}, header.delimiter)
 
 

@@ -32,6 +32,12 @@ def _refuse(path: Path, lines: Int[Array, "n"], bad: Bool[Array, "n"], cause: st
         raise FileError(path, cause, int(lines[np.argmax(bad)]))
 
 
+def _refuse_repeats(path: Path, lines: Int[Array, "n"], ids: Int[Array, "n"]) -> None:
+    repeated = np.ones(len(ids), bool)
+    repeated[np.unique(ids, return_index=True)[1]] = False
+    _refuse(path, lines, repeated, "this id has a vertex already")
+
+
 def _tables(path: Path) -> tuple[dict[str, Table], list[str]]:
     """The numbers after each tag, and the lines that are only kept."""
     parts: dict[str, list[Table]] = collections.defaultdict(list)
@@ -48,7 +54,10 @@ def _tables(path: Path) -> tuple[dict[str, Table], list[str]]:
                 cause = f"the tag {tag[:40]!r} is not one of {', '.join(TAGS)} and FIX"
                 raise FileError(path, f"{cause}; a pose graph has no landmarks", line.number)
         for tag, lines in tagged.items():
-            parts[tag].append(Table.parse(path, lines))
+            parts[tag].append(table := Table.parse(path, lines))
+            if tag in TAGS and TAGS[tag].role == "vertex":  # an endless repetition need not be read to its end
+                ids = table.integers(table.head(1, "an id and a pose", exact=False)[:, 0], "an id", high=_LARGEST_ID)
+                _refuse_repeats(path, table.line_numbers, ids)
     return {tag: Table.joined(path, parts.pop(tag)) for tag in list(parts)}, kept
 
 
@@ -164,8 +173,7 @@ def read(path: Path, repair_information: bool = False) -> PoseGraph:
     ids = vertices.ids[:, 0] if vertices else np.unique(edges.ids)
     order = np.argsort(ids, kind="stable")
     if vertices:
-        repeated = np.isin(np.arange(len(ids)), order[1:][np.diff(ids[order]) == 0])
-        _refuse(path, vertices.lines, repeated, "this id has a vertex already")
+        _refuse_repeats(path, vertices.lines, ids)
 
     def places(lines: Int[Array, "n"], wanted: Int[Array, "n m"]) -> Int[Array, "n m"]:
         found = order.take(np.searchsorted(ids, wanted, sorter=order), mode="clip")
