@@ -68,8 +68,11 @@ def test_a_non_finite_trial_step_is_rejected():
 def test_a_step_that_overshoots_is_halved():
     """From x = 1.5, the full step on arctan(x) ends farther away on the other side."""
     factor = jaxba.Factor(jnp.arctan, (jaxba.Slot("x", np.arange(1)),))
-    result = jaxba.solve(jaxba.Problem({"x": jaxba.Variable(np.array([[1.5]]))}, (factor,)), max_iterations=1)
+    problem = jaxba.Problem({"x": jaxba.Variable(np.array([[1.5]]))}, (factor,))
+    result = jaxba.solve(problem, max_iterations=1, linear_solver="pcg")
     assert_allclose(result.solution.values["x"], 1.5 - np.arctan(1.5) * (1 + 1.5**2) / 2, atol=1e-3)
+    # A direct solver first tries a second-order correction.
+    assert jaxba.solve(problem, max_iterations=1, linear_solver="dense").cost < result.initial_cost / 2
 
 
 def test_a_weak_cameras_focal_length_stays_positive():

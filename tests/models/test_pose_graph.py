@@ -170,8 +170,17 @@ def test_a_false_closure_does_not_fold_the_map(start):
     graph = graph.replace(measurements=measurements, information=np.full((len(EDGES), 3), 10.0))
     graph = graph.replace(poses=graph.poses * (start == "odometry"))
     found = matrices(jaxba.solve(graph, loss=jaxba.Cauchy(1.0)).solution.poses)
-    distances = [np.linalg.norm(x[30, :2, 3] - x[70, :2, 3]) for x in (found, truth)]
-    assert distances[0] == pytest.approx(distances[1], rel=0.05)
+
+    def robust(steps):
+        raw = np.sqrt(10) * errors(graph, truth @ nudges(np.r_[0, 0, 0, steps].reshape(-1, 3), "SE2"))
+        squares = (raw**2).sum(1, keepdims=True) + 1e-30
+        return (raw * np.sqrt(np.log1p(squares) / squares)).ravel()
+
+    # Even under Cauchy's loss the false edge pulls a little, so the reference is the minimum next to the truth.
+    nearest = truth @ nudges(np.r_[0, 0, 0, least_squares(robust, np.zeros(3 * COUNT - 3)).x].reshape(-1, 3), "SE2")
+    distances = [np.linalg.norm(x[30, :2, 3] - x[70, :2, 3]) for x in (found, nearest, truth)]
+    assert distances[0] == pytest.approx(distances[1], rel=2e-3)
+    assert distances[1] > 0.9 * distances[2]
 
 
 @pytest.mark.parametrize(("name", "lowest"), [("MIT", 40.345), ("torus3D", 12907.4)])
