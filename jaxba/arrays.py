@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
@@ -53,7 +53,7 @@ def cast_floats(tree: T, dtype: Any) -> T:
 def renewed(tree: T) -> T:
     """New views of the NumPy arrays, for a call that sets x64.
 
-    JAX 0.10.1 remembers its copy of each array, and would hand one made with x64 off to a program with it on.
+    JAX remembers its copy of each array, and would hand one made with x64 off to a program with it on.
     """
     return jax.tree.map(lambda x: x.view() if type(x) is np.ndarray else x, tree)
 
@@ -62,18 +62,17 @@ def renewed(tree: T) -> T:
 def renewing_constants() -> Iterator[None]:
     """The same for the arrays that a user's function closes over, which are out of reach.
 
-    Only that one release remembers copies, and it has no public way to stop. Being released, it cannot change.
+    JAX has no public way to stop that, so its conversion is wrapped for a moment. A release without it is left alone.
     """
-    if jax.__version__ != "0.10.1":
+    dtypes: Any = sys.modules.get("jax._src.dtypes")
+    if not (remembering := getattr(dtypes, "canonicalize_value", None)):
         yield
         return
-    handlers = importlib.import_module("jax._src.dtypes").canonicalize_value_handlers
-    remembering = handlers[np.ndarray]
-    handlers[np.ndarray] = lambda x: remembering(x.view())
+    dtypes.canonicalize_value = lambda x: remembering(x.view() if type(x) is np.ndarray else x)
     try:
         yield
     finally:
-        handlers[np.ndarray] = remembering
+        dtypes.canonicalize_value = remembering
 
 
 def where(condition: Array, a: Array, b: Array) -> Array:
