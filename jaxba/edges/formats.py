@@ -81,7 +81,8 @@ def _recognised(path: Path) -> str:
 def _read(path: Path, repair_information: bool) -> tuple[Any, Path, list[Path]]:
     """The model, its file or folder, and all files that make it up."""
     if os.path.isdir(path) or is_model_file(path):
-        return colmap.read(path), (folder := colmap.locate(path)), colmap.files_at(folder)
+        folder = colmap.locate(path)
+        return colmap.read(folder if path.is_dir() else path), folder, colmap.files_at(folder)
     name = _recognised(path)
     if (read := FORMATS[name].read) is None:
         raise FileError(path, f"{name.upper()} files can be written but not read")

@@ -59,6 +59,11 @@ def batches(lines: Iterable[Line]) -> Iterator[list[Line]]:
         yield batch
 
 
+def refuse_first(path: Path, line_numbers: Int[Array, "rows"], bad: Bool[Array, "rows"], cause: str) -> None:
+    if bad.any():
+        raise FileError(path, cause, int(line_numbers[np.argmax(bad)]))
+
+
 @dataclasses.dataclass(frozen=True)
 class Table:
     """The numbers on some lines. Row i is `numbers[starts[i] : starts[i + 1]]`."""
@@ -112,8 +117,7 @@ class Table:
         return np.diff(self.starts)
 
     def refuse(self, bad: Bool[Array, "rows"], cause: str) -> None:
-        if bad.any():
-            raise FileError(self.path, cause, int(self.line_numbers[np.argmax(bad)]))
+        refuse_first(self.path, self.line_numbers, bad, cause)
 
     def refuse_at(self, places: Int[Array, "bad"], cause: str) -> None:
         if places.size:

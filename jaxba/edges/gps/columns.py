@@ -1,5 +1,6 @@
 """What the title of a column means."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -77,7 +78,7 @@ def columns_of(titles: Sequence[str]) -> dict[str, Column]:
         (meaning[:2], place, meaning[2]) for place, title in enumerate(titles) if (meaning := _meaning(title))
     )
     columns = {role: Column(place, unit) for (role, _), place, unit in reversed(found)}
-    for first, second in zip(found, found[1:]):  # noqa: RUF007
+    for first, second in itertools.pairwise(found):
         if (
             first[::2] == second[::2]
             and first[0][0] not in ("name", "id", "width")

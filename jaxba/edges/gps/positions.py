@@ -1,5 +1,6 @@
 """From a table's rows to the positions of a scene's images."""
 
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jaxba.edges.gps import cells
 from jaxba.edges.gps.columns import Column
 from jaxba.edges.gps.table import HINT, PLANES, Layout, Row, layout_of
 from jaxba.edges.labels import Labels
-from jaxba.edges.lines import Line
+from jaxba.edges.lines import Line, refuse_first
 
 
 class Place(NamedTuple):
@@ -99,11 +100,7 @@ def _local(geodetic: Float[Array, "n 3"]) -> tuple[Float[Array, "n 3"], Place]:
 def read(path: Path, labels: Labels) -> Positions:
     layout = layout_of(path, labels)
     rows, images = _matched(path, layout, labels)
-
-    def refuse(bad: Array, cause: str) -> None:
-        if bad.any():
-            raise FileError(path, cause, rows[np.argmax(bad)].number)
-
+    refuse = functools.partial(refuse_first, path, [row.number for row in rows])
     planes = [plane for plane in PLANES if layout.columns.keys() >= set(plane)]
     filled = [x for x in planes if not all(cells.is_absent(row.cell(layout.columns[x[0]])) for row in rows)]
     for plane in filled or planes:

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from jaxba.arrays import Array
 from jaxba.edges.files import FileError
 from jaxba.edges.graphs.tags import CLASSIC_TAGS, OFFSET, QUATERNION, TAGS, Remainder, Tag
-from jaxba.edges.lines import Line, Table, batches, content_lines
+from jaxba.edges.lines import Line, Table, batches, content_lines, refuse_first
 from jaxba.geometry import se3
 from jaxba.models.catalog import Catalog
 from jaxba.models.pose_graph import PoseGraph
@@ -27,15 +27,10 @@ class _Rows(NamedTuple):
     more: Array  # information, or the trailers of vertices
 
 
-def _refuse(path: Path, lines: Int[Array, "n"], bad: Bool[Array, "n"], cause: str) -> None:
-    if bad.any():
-        raise FileError(path, cause, int(lines[np.argmax(bad)]))
-
-
 def _refuse_repeats(path: Path, lines: Int[Array, "n"], ids: Int[Array, "n"]) -> None:
     repeated = np.ones(len(ids), bool)
     repeated[np.unique(ids, return_index=True)[1]] = False
-    _refuse(path, lines, repeated, "this id has a vertex already")
+    refuse_first(path, lines, repeated, "this id has a vertex already")
 
 
 def _tables(path: Path) -> tuple[dict[str, Table], list[str]]:
@@ -177,7 +172,7 @@ def read(path: Path, repair_information: bool = False) -> PoseGraph:
 
     def places(lines: Int[Array, "n"], wanted: Int[Array, "n m"]) -> Int[Array, "n m"]:
         found = order.take(np.searchsorted(ids, wanted, sorter=order), mode="clip")
-        _refuse(path, lines, (ids[found] != wanted).any(1), "it names an id that has no vertex")
+        refuse_first(path, lines, (ids[found] != wanted).any(1), "it names an id that has no vertex")
         return found
 
     fixes.refuse(fixes.lengths == 0, "expected the ids of vertices")
