@@ -126,6 +126,7 @@ def test_standard_deviations(tmp_path, text, sigmas):
     [
         (table("", "{};{};{};{}\n", GEODETIC), "look like latitudes and longitudes"),
         (table("name;Easting;Northing;z\n", "{};{};{};{}\n", GEODETIC), "look like latitudes and longitudes"),
+        ("c.png 47 8 400\nid:3 47.22 8 400", "look like latitudes and longitudes"),
         ("name,x,y,z (ft)\nc.png,1,2,3", "the height is not in metres"),
         ("name gimbal yaw x y z\nc.png 0 1 2 3", "line 2: it has fewer cells"),
         ("ID,Bild,x,y,z\n5,other.jpg,1,2,3", "no line is IMAGE X Y Z"),

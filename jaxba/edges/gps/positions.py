@@ -62,7 +62,9 @@ def _look_like_degrees(positions: Float[Array, "n 3"]) -> bool:
     if not len(plane):
         return False
     middle = np.median(plane, 0)
-    return bool(0 < 500 * np.percentile(abs(plane - middle).max(1), 75) < abs(middle).max() <= 180)
+    # The second measure of their spread holds beside wild fixes too.
+    spreads = 200 * np.ptp(plane, axis=0).max(), 500 * np.percentile(abs(plane - middle).max(1), 75)
+    return any(0 < spread < abs(middle).max() <= 180 for spread in spreads)
 
 
 def _numbers(path: Path, layout: Layout, rows: list[Row], plane: tuple[str, str]) -> Float[Array, "rows 6"]:
