@@ -20,7 +20,7 @@ MAX_BYTES = 8 * 2**30
 # For reading and for writing. gzip_ng's own writer still starts the system's zlib.
 COMPRESSIONS: dict[str, Any] = {".bz2": (bz2.open, bz2.open), ".gz": (gzip_ng.open, gzip_ng_threaded.open)}
 _BLOCK = 2**22
-# Measurements compress about threefold and a regular grid thirtyfold. What goes far beyond that is mere repetition.
+# Measurements compress only a few times. What goes far beyond that is mere repetition.
 _MOST_EXPANSION, _MOST_EXCESS = 100, 2**28
 
 
@@ -82,7 +82,7 @@ def byte_blocks(path: Path) -> Iterator[bytes]:
     scanned = False
     for block, excess in _measured_blocks(path):
         if excess and not scanned:
-            # Decompressing alone is a hundred times faster than parsing, so this reaches a refusal in seconds.
+            # Decompressing alone is far faster than parsing, so this reaches a refusal in seconds.
             scanned = all(True for _ in _measured_blocks(path))
         yield block
 
