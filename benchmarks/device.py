@@ -19,10 +19,11 @@ from rich.table import Table
 import jaxba
 from benchmarks import scoring
 from jaxba.arrays import exact_products
-from jaxba.solver import pcg, tuning
-from jaxba.solver.linearize import linearize
-from jaxba.solver.program import tiled_at
-from jaxba.solver.schur import eliminate
+from jaxba.solver import backend as tuning
+from jaxba.solver.factors.linearize import linearize
+from jaxba.solver.job import tiled_at
+from jaxba.solver.linear import pcg
+from jaxba.solver.linear.schur import eliminate
 
 # Images, points and the mean track length.
 SIZES = {"Ladybug-49": (49, 7776, 4.4), "Venice-1778": (1778, 993_923, 5.1), "Final-13682": (13_682, 4_456_117, 6.5)}

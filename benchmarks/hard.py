@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxba
 from benchmarks import ceres, hard_scenes, scoring
-from jaxba.models.batch import unpad
+from jaxba.models.scene.batch import unpad
 
 CALLS = "eager", "jit", "tracks"
 JITTED = jax.jit(jaxba.solve)

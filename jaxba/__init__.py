@@ -1,30 +1,31 @@
 """Fast, differentiable bundle adjustment in JAX."""
 
 from jaxba.edges import plots
-from jaxba.edges.files import FileError
-from jaxba.edges.formats import load, save
-from jaxba.edges.pycolmap_bridge import bundle_adjustment
+from jaxba.edges.bridges.pycolmap_bridge import bundle_adjustment
+from jaxba.edges.formats.registry import load, save
+from jaxba.edges.io.files import FileError
 from jaxba.edges.report import write_report
 from jaxba.geometry import metrics, se3, so3
 from jaxba.geometry.cameras import CameraModel
 from jaxba.geometry.lenses import Lens
 from jaxba.geometry.losses import Cauchy, CustomLoss, GemanMcClure, Huber, SoftL1, Squared, Tukey
-from jaxba.models import priors, synthetic
-from jaxba.models.alignment import align_to_priors
-from jaxba.models.batch import pad, stack, unstack
-from jaxba.models.covariance import covariance
-from jaxba.models.diagnostics import diagnose
+from jaxba.models import synthetic
 from jaxba.models.fixed import Fixed
-from jaxba.models.inverse_depth import DepthScene
-from jaxba.models.local import LocalAdjuster, covisible
-from jaxba.models.outliers import solve_and_filter
-from jaxba.models.pose_graph import PoseGraph
-from jaxba.models.regions import solve_by_regions
-from jaxba.models.scene import Scene
+from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.scene import priors
+from jaxba.models.scene.alignment import align_to_priors
+from jaxba.models.scene.batch import pad, stack, unstack
+from jaxba.models.scene.inverse_depth import DepthScene
+from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import plan, solve
-from jaxba.models.triangulation import triangulate
+from jaxba.models.workflows.covariance import covariance
+from jaxba.models.workflows.diagnostics import diagnose
+from jaxba.models.workflows.local import LocalAdjuster, covisible
+from jaxba.models.workflows.outliers import solve_and_filter
+from jaxba.models.workflows.regions import solve_by_regions
+from jaxba.models.workflows.triangulation import triangulate
 from jaxba.solver.manifolds import EUCLIDEAN, POSE, ROTATION, Manifold
-from jaxba.solver.methods import GaussNewton, Implicit, LevenbergMarquardt, Unrolled
+from jaxba.solver.options import GaussNewton, Implicit, LevenbergMarquardt, Unrolled
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
 from jaxba.solver.result import GradientStatus, Result, Status
 

@@ -1,3 +1,3 @@
-from jaxba.edges.cli import main
+from jaxba.edges.cli.commands import main
 
 main()

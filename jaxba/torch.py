@@ -1,6 +1,6 @@
 """The solves as PyTorch autograd functions. Import this before JAX first uses the GPU."""
 
-from jaxba.edges.torch_bridge import wrap
-from jaxba.edges.torch_solves import Solution, solve_depth_maps, solve_observations, solve_patches, solve_tracks
+from jaxba.edges.bridges.torch_bridge import wrap
+from jaxba.edges.bridges.torch_solves import Solution, solve_depth_maps, solve_observations, solve_patches, solve_tracks
 
 __all__ = ["Solution", "solve_depth_maps", "solve_observations", "solve_patches", "solve_tracks", "wrap"]

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxba.geometry import se3, so3
-from jaxba.models.diagnostics import diagnose
-from jaxba.models.pose_graph import PoseGraph
-from jaxba.models.scene import Scene
+from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.scene.scene import Scene
+from jaxba.models.workflows.diagnostics import diagnose
 from jaxba.solver.result import Result
 
 __all__ = ["convergence", "errors", "image_errors", "trajectories", "view"]

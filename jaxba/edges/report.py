@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxba.edges import plots
-from jaxba.edges.files import writing
-from jaxba.edges.formats import check_spares_input, check_spares_models
-from jaxba.models.diagnostics import diagnose
-from jaxba.models.pose_graph import PoseGraph
-from jaxba.models.scene import Scene
+from jaxba.edges.formats.registry import check_spares_input, check_spares_models
+from jaxba.edges.io.files import writing
+from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.scene.scene import Scene
+from jaxba.models.workflows.diagnostics import diagnose
 from jaxba.solver.result import Result
 
 _WORST = 15

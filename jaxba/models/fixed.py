@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxba.arrays import Array, namespace
 from jaxba.geometry.cameras import CameraModel
-from jaxba.models.rig import Rig
+from jaxba.models.scene.rig import Rig
 
 Choice = bool | Bool[Array, "n"]
 _OF_CAMERAS = "intrinsics", "focal", "principal_point", "distortion"

@@ -12,19 +12,19 @@ from jaxtyping import Float
 
 from jaxba.arrays import Array, P, T, is_traced
 from jaxba.geometry.losses import Loss, ScaledLoss, Squared
-from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
-from jaxba.models.inverse_depth import DepthScene
-from jaxba.models.pose_graph import PoseGraph
-from jaxba.models.scene import Scene
+from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.scene.alignment import in_frame_of_priors
+from jaxba.models.scene.inverse_depth import DepthScene
+from jaxba.models.scene.scene import Scene
 from jaxba.solver.checks import check_closures, check_structure, first_fault, looks_suspicious
-from jaxba.solver.methods import Implicit, Method, Unrolled
+from jaxba.solver.devices.split import Devices
+from jaxba.solver.job import Frame
+from jaxba.solver.options import Implicit, Method, Unrolled
 from jaxba.solver.plan import Plan, analyze, has_traced_indices
 from jaxba.solver.problem import Problem
-from jaxba.solver.program import Frame
 from jaxba.solver.result import Result
-from jaxba.solver.run import run
-from jaxba.solver.split import Devices
+from jaxba.solver.solve import run
 
 Model = TypeVar("Model", Scene, DepthScene, PoseGraph, Problem)
 

@@ -11,8 +11,8 @@ from jaxba.arrays import Array
 from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CameraModel, camera_model
 from jaxba.models import inputs
-from jaxba.models.inverse_depth import DepthScene
-from jaxba.models.scene import Scene
+from jaxba.models.scene.inverse_depth import DepthScene
+from jaxba.models.scene.scene import Scene
 
 
 def collection(

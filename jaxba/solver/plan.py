@@ -7,12 +7,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxba.arrays import Array, is_traced, pytree, static
-from jaxba.solver.layout import Layout, arrange
-from jaxba.solver.linear import LinearSolver
+from jaxba.solver.backend import tuning
+from jaxba.solver.devices.split import Devices, Split, mesh_of
+from jaxba.solver.factors.layout import Layout, arrange
+from jaxba.solver.linear.solvers import LinearSolver
+from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.problem import Factor, Problem, group_count
-from jaxba.solver.sparse import structure as sparse
-from jaxba.solver.split import Devices, Split, mesh_of
-from jaxba.solver.tuning import tuning
 
 # A graph is long if some group is more than this many shared values away from the first.
 _LONG = 8

@@ -7,16 +7,16 @@ import numpy as np
 
 from jaxba.arrays import Array, has_x64, is_traced
 from jaxba.solver import plan as planning
-from jaxba.solver.damping import Control
-from jaxba.solver.linear import LinearSolver
-from jaxba.solver.methods import Implicit, LevenbergMarquardt, Method, Unrolled
+from jaxba.solver.backend import tuning
+from jaxba.solver.factors.tiles import Values
+from jaxba.solver.linear.solvers import LinearSolver
+from jaxba.solver.linear.sparse import structure as sparse
+from jaxba.solver.lm.damping import Control
+from jaxba.solver.lm.stages import wants_more
+from jaxba.solver.lm.step import Settings
+from jaxba.solver.options import Implicit, LevenbergMarquardt, Method, Unrolled
 from jaxba.solver.problem import Problem
 from jaxba.solver.result import Result
-from jaxba.solver.sparse import structure as sparse
-from jaxba.solver.stages import wants_more
-from jaxba.solver.step import Settings
-from jaxba.solver.tiles import Values
-from jaxba.solver.tuning import tuning
 
 # Up to this many rows, float64 costs too little to give it up.
 SMALL = 10_000

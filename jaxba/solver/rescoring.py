@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 
 from jaxba.arrays import Array, cast_floats, in_precision, where, with_value
-from jaxba.solver.cost import evaluate
+from jaxba.solver.factors.cost import evaluate
+from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.lm.rounding import fits_exactly
 from jaxba.solver.result import Result, Status
-from jaxba.solver.rounding import fits_exactly
-from jaxba.solver.tiles import TiledProblem, Values
 
 Projection = Callable[[Values], Values]
 

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, is_traced, namespace, pytree, static
-from jaxba.solver.damping import Control
+from jaxba.solver.lm.damping import Control
 
 Model = TypeVar("Model")
 

@@ -9,7 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxba
 from jaxba import synthetic
-from jaxba.edges import bal, files
+from jaxba.edges.formats import bal
+from jaxba.edges.io import files
 from tests import reference
 
 # A quarter turn about z takes the point to (-2, 1, -5), and the translation to (-1, 2, -4). So x, y = -0.25, 0.5,

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxba
 from benchmarks import colmap_models
 from jaxba import synthetic
-from jaxba.edges.checkpoint import Checkpoint
+from jaxba.edges.cli.checkpoint import Checkpoint
 from tests import reference
 
 FIRST = jaxba.Fixed(poses=np.arange(4) == 0)

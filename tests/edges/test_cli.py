@@ -151,7 +151,7 @@ def start():
     return xla_bridge.make_cpu_client()
 hardware_utils.has_visible_nvidia_gpu = lambda: True
 if {fault!r} != "absent": xla_bridge.register_backend_factory("cuda", start, priority=200, fail_quietly=False)
-from jaxba.edges.cli import main
+from jaxba.edges.cli.commands import main
 main()"""
     return subprocess.run([sys.executable, "-c", script, *arguments], cwd=folder, capture_output=True, text=True)
 

@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxba
-from jaxba.edges.gps import positions
-from jaxba.edges.labels import Labels
+from jaxba.edges.cli.gps import positions
+from jaxba.edges.cli.labels import Labels
 
 NAMES = ["DJI 0001.JPG", "day 2/b, é.jpg", "c.png"]
 LABELS = Labels(3, np.array([5, 3, 9]), NAMES)

@@ -59,6 +59,6 @@ def test_running_out_of_memory_names_the_file(tmp_path, monkeypatch):
         raise MemoryError
 
     (tmp_path / "a.g2o").write_bytes(EDGE)
-    monkeypatch.setattr("jaxba.edges.lines.Table.joined", fail)
+    monkeypatch.setattr("jaxba.edges.io.lines.Table.joined", fail)
     with pytest.raises(jaxba.FileError, match=r"a\.g2o: it is too large for the memory"):
         jaxba.load(tmp_path / "a.g2o")

@@ -13,7 +13,7 @@ import pytest
 import jaxba
 from benchmarks import colmap_models
 from jaxba import synthetic
-from jaxba.edges.staging import staging
+from jaxba.edges.io.staging import staging
 
 NEW, RESTORED = synthetic.tracks(3, 9)[0], synthetic.tracks(5, 7)[0]
 CHANGES = "rename", "replace", "unlink", "rmdir", "link", "symlink", "mkdir", "fsync"

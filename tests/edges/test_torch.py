@@ -12,7 +12,7 @@ from tests import reference
 
 torch = pytest.importorskip("torch", reason='PyTorch is absent: pip install ".[torch]"')
 bridge = pytest.importorskip("jaxba.torch")
-internals = pytest.importorskip("jaxba.edges.torch_bridge")
+internals = pytest.importorskip("jaxba.edges.bridges.torch_bridge")
 
 
 @pytest.mark.slow

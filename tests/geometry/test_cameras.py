@@ -4,7 +4,7 @@ import pycolmap
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxba.edges.colmap.records import to_calibration
+from jaxba.edges.formats.colmap.records import to_calibration
 from jaxba.geometry.cameras import CAMERA_MODELS, COLMAP_MODELS, MixedModel
 from tests import reference
 

@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose
 import jaxba
 from benchmarks import gradients, hard_scenes, scoring
 from jaxba import synthetic
-from jaxba.solver import dense, tuning
+from jaxba.solver import backend as tuning
+from jaxba.solver.linear import dense
 from tests import reference
 
 pytestmark = pytest.mark.slow

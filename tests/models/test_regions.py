@@ -4,7 +4,7 @@ from numpy.testing import assert_array_equal
 
 import jaxba
 from jaxba import synthetic
-from jaxba.models.partition import partition
+from jaxba.models.workflows.partition import partition
 from tests import reference
 
 

@@ -9,8 +9,10 @@ from numpy.testing import assert_allclose
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver import memory, run, tuning
-from jaxba.solver.sparse.clusters import cluster
+from jaxba.solver import backend as tuning
+from jaxba.solver import solve as run
+from jaxba.solver.devices import memory
+from jaxba.solver.linear.sparse.clusters import cluster
 from tests import reference
 
 # Ceres 2.2 at its default tolerances.

@@ -85,7 +85,7 @@ def traffic():
 
     from benchmarks.device import exchanged_per_step
 
-    jaxba.solver.run._LARGE, jaxba.solver.run.check_fits = 0, spy
+    jaxba.solver.solve._LARGE, jaxba.solver.solve.check_fits = 0, spy
     result = jaxba.solve(scene, plan=plan)
     shuffled = scene.replace(point_index=(scene.point_index + 1) % 5000)
     try:

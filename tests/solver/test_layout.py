@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
-from jaxba.solver.layout import arrange
+from jaxba.solver.factors.layout import arrange
 
 traced_arrange = jax.jit(arrange, static_argnums=1)
 

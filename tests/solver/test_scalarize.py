@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxba.solver import scalarize
+from jaxba.solver.factors import scalarize
 
 BIG = np.random.default_rng(1).normal(size=(3, 400)).astype(np.float32)
 SCALAR = {

@@ -9,8 +9,8 @@ from scipy import sparse
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver.sparse import cholesky
-from jaxba.solver.sparse.ordering import eliminate_graph
+from jaxba.solver.linear.sparse import cholesky
+from jaxba.solver.linear.sparse.ordering import eliminate_graph
 from tests import reference
 
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver import dense
+from jaxba.solver.linear import dense
 from tests import reference
 
 DAMPING = 1e-3

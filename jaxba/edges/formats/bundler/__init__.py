@@ -1,0 +1,1 @@
+"""Bundler's and VisualSFM's formats, which store points and pixels alike."""

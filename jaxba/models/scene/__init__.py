@@ -1,0 +1,1 @@
+"""Scenes of cameras and points, and their priors."""

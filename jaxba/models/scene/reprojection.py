@@ -1,0 +1,73 @@
+"""The bundle-adjustment residual."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxba.arrays import Array, namespace
+from jaxba.geometry import se3
+from jaxba.geometry.cameras import CameraModel
+from jaxba.models.scene.priors import Grip
+from jaxba.solver.manifolds import Manifold
+
+
+@dataclasses.dataclass(frozen=True)
+class Reprojection:
+    """Where a point appears in an image, less where it was observed.
+
+    The arguments are the pose, on a rig the camera from the rig, then the calibration, the point and the measurement.
+    That is a pixel, followed by (right x, baseline) if `stereo` and (depth, 1 / sigma) if `ranged`. Each pair adds an
+    entry to the residual, which is zero where the pair's second number is.
+    """
+
+    model: CameraModel
+    stereo: bool = False
+    ranged: bool = False
+
+    @property
+    def grip(self) -> Grip:
+        return Grip.SCALE if self.stereo or self.ranged else Grip.NOTHING
+
+    def __call__(self, *arguments: Array) -> Float[Array, "... 2+"]:
+        *poses, calibration, point, measured = arguments
+        point, pixel = _in_camera(poses, point), measured[..., :2]
+        xp, errors = namespace(point, measured), [self.model.residual(calibration, point, pixel)]
+        if self.stereo:
+            right_x, baseline = measured[..., 2], measured[..., 3]
+            shifted = xp.stack([point[..., 0] - baseline, point[..., 1], point[..., 2]], -1)
+            errors.append(
+                xp.where(baseline != 0, self.model.project(calibration, shifted)[..., 0] - right_x, 0)[..., None]
+            )
+        if self.ranged:
+            errors.append(((self.model.depth(calibration, point) - measured[..., -2]) * measured[..., -1])[..., None])
+        return xp.concatenate(errors, -1) if errors[1:] else errors[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Depth:
+    """How far in front of the camera the point is, from the arguments of `Reprojection`."""
+
+    model: CameraModel
+
+    def __call__(self, *arguments: Array) -> Float[Array, "..."]:
+        *poses, calibration, point, _ = arguments
+        return self.model.depth(calibration, _in_camera(poses, point))
+
+
+def _in_camera(poses: list[Float[Array, "... 3 4"]], point: Float[Array, "... 3"]) -> Float[Array, "... 3"]:
+    for pose in poses:
+        point = se3.apply(pose, point)
+    return point
+
+
+def _adjust_calibration(calibration: Float[Array, "4+k"], step: Float[Array, "4+k"]) -> Float[Array, "4+k"]:
+    """Adds the step, but lets a focal length fall by at most a factor of 4, so that it keeps its sign."""
+    moved = calibration + step
+    # Not by concatenating slices of `moved`, which XLA miscompiles on CPU in JAX 0.10.1.
+    collapses = (np.arange(len(moved)) < 2) & (moved * calibration < calibration**2 / 4)
+    return jnp.where(collapses, calibration / 4, moved)
+
+
+CALIBRATION = Manifold(_adjust_calibration, magnitude=jnp.abs)

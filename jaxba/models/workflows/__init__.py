@@ -1,0 +1,1 @@
+"""What is built on top of `solve`, or prepares and judges its input."""

@@ -1,0 +1,1 @@
+"""Derivatives of a solve, and covariances."""

@@ -1,0 +1,65 @@
+"""Blocks of the inverse of the Gauss-Newton Hessian, through the Schur complement."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Bool, Float
+
+from jaxba.arrays import Array, where
+from jaxba.solver.factors.linearize import linearize
+from jaxba.solver.factors.tiles import TiledProblem
+from jaxba.solver.factors.vectors import Vector, from_vector, offsets
+from jaxba.solver.linear import dense
+from jaxba.solver.linear.schur import Reduced, eliminate
+
+# Scaled by its diagonal, a variance beyond this is nothing but rounding.
+_UNDETERMINED = 1e13
+
+
+class Marginals(NamedTuple):
+    blocks: dict[str, Float[Array, "n dof dof"]]  # zero along held axes, and infinite for an undetermined value
+    reduced: Float[Array, "reduced reduced"]
+    determined: Bool[Array, ""]  # false if the reduced matrix is singular, and nothing here holds
+
+
+def marginals(problem: TiledProblem) -> Marginals:
+    system = linearize(problem, problem.values)
+    reduced = eliminate(system, jax.tree.map(jnp.zeros_like, system.diagonal), freeze=True)
+    inverse, determined = jnp.zeros((0, 0), reduced.damping.dtype), jnp.array(True)
+    if reduced.size:
+        multiply, determined = dense.cholesky_inverse(reduced)
+        inverse = jax.vmap(multiply)(jnp.eye(reduced.size, dtype=inverse.dtype))
+        determined &= (inverse.diagonal() * system.diagonal.reduced < _UNDETERMINED).all()
+
+    informed = from_vector(problem, Vector(system.free.reduced, [x > 0 for x in reduced.inverse_pivots]))
+    blocks = {}
+    for name, variable in problem.variables.items():
+        if name == problem.eliminated:
+            block = _eliminated_blocks(reduced, inverse)
+        else:
+            places = offsets(problem)[0][name] + np.arange(len(variable) * variable.width).reshape(
+                len(variable), variable.width
+            )
+            block = inverse[places[:, :, None], places[:, None]]
+        block = where((variable.unfixed() & ~informed[name]).any(1), np.inf, block)
+        blocks[name] = variable.spread_axes(variable.spread_axes(block).mT)
+    return Marginals(blocks, inverse, determined)
+
+
+def _eliminated_blocks(reduced: Reduced, inverse: Float[Array, "reduced reduced"]) -> Float[Array, "n e e"]:
+    """C^-1 + C^-1 W^T S^-1 W C^-1, which is R^T (I + E^T S^-1 E) R."""
+    width = len(reduced.inverse_pivots)
+    roots = jnp.stack(reduced.roots(), -1).reshape(-1, width, width)
+    middle = jnp.eye(width, dtype=roots.dtype)[None]
+    chunks, coupling = dense.coupling_chunks(reduced)
+    if chunks:
+
+        def inner(chunk: Array) -> Array:
+            e = coupling(chunk)
+            return jnp.einsum("ipar,ipbr->prab", e, jnp.tensordot(inverse, e, 1))
+
+        middle += lax.map(inner, jnp.arange(chunks, dtype=np.int32)).reshape(-1, width, width)[: len(roots)]
+    return roots.mT @ middle @ roots

@@ -1,0 +1,1 @@
+"""One problem on several devices, and whether it fits on them."""

@@ -1,0 +1,128 @@
+"""Arranges rows as `[tiles, rows]`, so that all rows of a tile share a group, and moves numbers to and from tiles."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxba.arrays import Array, has_x64, is_traced, namespace, pytree, static
+from jaxba.solver.backend import tuning
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+def take(table: Array, index: Int[Array, "..."]) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return jnp.asarray(table).at[index].get(**_IN_BOUNDS)
+
+
+def add_at(size: int, index: Int[Array, "..."], values: Array) -> Array:
+    """Sums `values` into `size` bins, for indices known to be in range."""
+    return jnp.zeros((size, *values.shape[index.ndim :]), values.dtype).at[index].add(values, **_IN_BOUNDS)
+
+
+def dot(a: Iterable[Array], b: Iterable[Array]) -> Array:
+    """The inner product of two vectors whose entries are arrays."""
+    return sum(x * y for x, y in zip(a, b))
+
+
+@pytree
+class Layout:
+    """Where the rows of a grouped factor go.
+
+    Attributes:
+        rows: The row at each place, or -1 for padding.
+        groups: The group of each tile.
+    """
+
+    rows: Int[Array, "tiles rows"]
+    groups: Int[Array, "tiles"]
+
+
+def tile_size(rows: int, groups: int) -> int:
+    """About an eighth of the mean group, which keeps padding near 10%."""
+    return int(np.clip(2 ** round(math.log2(max(rows / groups / 8, 1))), 16, tuning().largest_tile))
+
+
+def stable_order(keys: Int[Array, "n"], key_count: int) -> Int[Array, "n"]:
+    """The places of keys, from 0 to `key_count` - 1, in sorted order."""
+    count, fits = len(keys), len(keys) * key_count < 2**32
+    if is_traced(keys) and (fits or has_x64()):  # XLA sorts one array several times faster than two
+        number = np.uint32 if fits else np.uint64
+        packed = keys.astype(number) * number(count) + jnp.arange(count, dtype=number)
+        return (jnp.sort(packed, stable=False) % number(count)).astype(np.int32)
+    return namespace(keys).argsort(keys, stable=True).astype(np.int32)
+
+
+def arrange(groups: Int[Array, "rows"], group_count: int) -> Layout:
+    """Sorts rows into tiles: on the host if `groups` is concrete. The shape does not depend on their values."""
+    xp: Any = jnp if is_traced(groups) else np
+    count, size = groups.shape[0], tile_size(groups.shape[0], group_count)
+    tiles = (count + group_count * (size - 1)) // size
+    # NumPy sorts 16-bit keys by radix, in linear time.
+    keys = xp.clip(xp.asarray(groups), 0, group_count - 1).astype(np.uint16 if group_count < 2**16 else np.int32)
+    order = stable_order(keys, group_count)
+    bounds = xp.searchsorted(keys[order], xp.arange(group_count + 1, dtype=keys.dtype)).astype(np.int32)
+    tile_counts = (xp.diff(bounds) + size - 1) // size
+    tile_ends = xp.cumsum(tile_counts)
+    tile_groups = xp.minimum(xp.searchsorted(tile_ends, xp.arange(tiles), side="right"), group_count - 1)
+    first = bounds[tile_groups] + size * (xp.arange(tiles) - (tile_ends - tile_counts)[tile_groups])
+    # Rows usually come point by point. Tiles in the order of their rows then read neighbouring points, from the cache.
+    by_row = xp.argsort(order.take(first + size // 2, mode="clip"), stable=True)
+    first, tile_groups = first[by_row], tile_groups[by_row]
+    places = first.astype(np.int32)[:, None] + xp.arange(size, dtype=np.int32)
+    rows = xp.where(places < bounds[tile_groups + 1][:, None], order.take(places, mode="clip"), -1)
+    return Layout(rows, tile_groups.astype(np.int32))
+
+
+@pytree
+class RowIndex:
+    """Which value of the eliminated variable each row reads.
+
+    `index` is `[tiles, rows]`, or `[tiles]` if each tile reads one whole block of consecutive values.
+    """
+
+    index: Int[Array, "tiles ..."]
+    count: int = static()
+    rows: int = static()
+
+    @property
+    def by_block(self) -> bool:
+        return self.index.ndim == 1
+
+    def per_row(self) -> Int[Array, "tiles rows"]:
+        if self.by_block:
+            return self.index[:, None] * self.rows + np.arange(self.rows, dtype=np.int32)[None]
+        return self.index
+
+    def take(self, column: Array) -> Array:
+        return take(column.reshape(-1, self.rows) if self.by_block else column, self.index)
+
+    def max(self, values: Int[Array, "tiles rows"]) -> Int[Array, "n"]:
+        """The largest number among the rows that read each value, and at least -1."""
+        shape = (self.count // self.rows, self.rows) if self.by_block else (self.count,)
+        return jnp.full(shape, -1, values.dtype).at[self.index].max(values, **_IN_BOUNDS).ravel()
+
+    def zeros(self, columns: int, dtype: Any) -> list[Array]:
+        """Totals for `add`. Four numbers side by side are one instruction on a CPU, and share a sector on a GPU."""
+        if self.by_block:
+            return [jnp.zeros((self.count // self.rows, self.rows), dtype)] * columns
+        widths = (min(columns - start, 4) for start in range(0, columns, 4))
+        return [jnp.zeros((self.count, width + (width == 3)), dtype) for width in widths]
+
+    def add(self, totals: list[Array], columns: Sequence[Float[Array, "tiles rows"]]) -> list[Array]:
+        if not self.by_block:
+            fours = (columns[start : start + 4] for start in range(0, len(columns), 4))
+            columns = [jnp.stack([*four, *[jnp.zeros_like(four[0])] * (len(four) == 3)], -1) for four in fours]
+        return [total.at[self.index].add(x, **_IN_BOUNDS) for total, x in zip(totals, columns)]
+
+    def columns(self, totals: list[Array], count: int) -> list[Float[Array, "n"]]:
+        if self.by_block:
+            return [total.ravel() for total in totals]
+        return [column for total in totals for column in jnp.unstack(total, axis=1)][:count]
+
+    def sum(self, column: Float[Array, "tiles rows"]) -> Float[Array, "n"]:
+        return self.columns(self.add(self.zeros(1, column.dtype), [column]), 1)[0]

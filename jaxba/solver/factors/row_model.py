@@ -1,0 +1,172 @@
+"""The derivatives of one row, in plain array style. `scalarize` turns each into one kernel over all rows."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jaxba.arrays import Array
+from jaxba.solver.factors.tiles import Row
+from jaxba.solver.manifolds import POSE
+from jaxba.solver.problem import Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class RowModel:
+    """One row's residual as a function of a step of its variables: the c reduced axes, then the e eliminated ones.
+
+    A `curvature` of None gives the Gauss-Newton Hessian J^T M J, where M is the information times the loss's slope.
+    A number adds that share of what the true Hessian has besides.
+    """
+
+    function: Callable[..., Array]
+    depth: Callable[..., Array] | None
+    variables: list[Variable]
+    values: list[Array]
+    row: Row
+    depth_damping: Float[Array, "2"] | None = None  # see `anchors.depth_damping`
+
+    @property
+    def ranges(self) -> list[slice]:
+        return step_ranges(self.variables)
+
+    @property
+    def reduced_size(self) -> int:
+        return sum(variable.width for variable in self.variables if not variable.eliminate)
+
+    @property
+    def zero(self) -> Float[Array, "c+e"]:
+        return jnp.zeros(sum(variable.width for variable in self.variables), self.values[0].dtype)
+
+    def _call_moved(self, function: Any, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
+        slots = zip(self.variables, self.values, self.ranges)
+        return self.row.call(function, [v.retract_one(x, step[axes]) for v, x, axes in slots])
+
+    def moved(self, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
+        return self._call_moved(self.function, step)
+
+    @functools.cached_property
+    def residual(self) -> Float[Array, "m"]:
+        return self.row.call(self.function, self.values)
+
+    @functools.cached_property
+    def jacobian(self) -> Float[Array, "m c+e"]:
+        return jax.jacfwd(self.moved)(self.zero)
+
+    @functools.cached_property
+    def slope(self) -> Float[Array, ""]:
+        return 2 * jax.grad(self.row.cost)(self.residual @ self.row.inform(self.residual))
+
+    def weigh(self, x: Float[Array, "m ..."]) -> Float[Array, "m ..."]:
+        """M x."""
+        return self.slope * self.row.inform(x)
+
+    def gradient(self) -> Float[Array, "c+e"]:
+        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual))[0]
+
+    def gradient_for(self, values: list[Array]) -> Float[Array, "c+e"]:
+        """The gradient with this model's Jacobian and weight, but the residual at other values."""
+        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.row.call(self.function, values)))[0]
+
+    def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
+        return self._call_moved(self.depth, step)[:1]
+
+    @functools.cached_property
+    def _depth_stiffness(self) -> Float[Array, ""]:
+        """One column of the Jacobian tells how much the row knows about its point: that of a sideways step."""
+        poses = [(v, axes) for v, axes in zip(self.variables, self.ranges) if v.manifold is POSE and 3 in v.free_axes]
+        if not poses or self.depth_damping is None:
+            return jnp.zeros((), self.zero.dtype)
+        column = self.jacobian[:, poses[0][1].start + poses[0][0].free_axes.index(3)]
+        nearness = 1 / self._moved_depth(self.zero)[0]  # a projection has this already
+        return (column @ self.weigh(column)) * (self.depth_damping[0] + self.depth_damping[1] * nearness**2)
+
+    def _model(self, step: Float[Array, "c+e"]) -> Float[Array, "M"]:
+        """What the Gauss-Newton Hessian is made of: the residual, then the depth if that is damped."""
+        moved = self.moved(step)
+        return moved if self.depth_damping is None else jnp.concatenate([moved, self._moved_depth(step)])
+
+    def _weigh_model(self, x: Float[Array, "M ..."]) -> Float[Array, "M ..."]:
+        if self.depth_damping is None:
+            return self.weigh(x)
+        return jnp.concatenate([self.weigh(x[:-1]), self._depth_stiffness * x[-1:]])
+
+    @functools.cached_property
+    def _model_jacobian(self) -> Float[Array, "M c+e"]:
+        return self.jacobian if self.depth_damping is None else jax.jacfwd(self._model)(self.zero)
+
+    def hessian_times(self, step: Float[Array, "c+e"], curvature: Array | None) -> Float[Array, "c+e"]:
+        """The product without the Jacobian, which takes fewer operations than to load it would."""
+        change = jax.jvp(self._model, (self.zero,), (step,))[1]
+        product = jax.vjp(self._model, self.zero)[1](self._weigh_model(change))[0]
+        if curvature is None:
+            return product
+
+        def cost(step: Array) -> Array:
+            residual = self.moved(step)
+            return self.row.cost(residual @ self.row.inform(residual))
+
+        return product + curvature * (jax.jvp(jax.grad(cost), (self.zero,), (step,))[1] - product)
+
+    def first_terms(self, axes: Float[Array, "e e"] | None, curvature: Array | None) -> Float[Array, "terms"]:
+        """The gradient and the Gauss-Newton diagonal of the reduced axes, then the gradient and the Hessian's lower
+        triangle for the eliminated ones, along the rows of `axes`. With `curvature`, their diagonal follows.
+        With `axes` and a depth, the last term is the depth's relative change along the last axis, times the diagonal.
+        """
+        c, size, m = self.reduced_size, len(self.zero), len(self.residual)
+        anchored = axes is not None
+        axes = jnp.eye(size - c, dtype=self.zero.dtype) if axes is None else axes
+        jacobian = jnp.concatenate([self._model_jacobian[:, :c], self._model_jacobian[:, c:] @ axes.T], 1)
+        weighted = self._weigh_model(jacobian)
+        block = jacobian[:, c:].T @ weighted[:, c:]
+        steps = jnp.pad(axes, ((0, 0), (c, 0)))
+        if curvature is not None and block.size:
+            block = steps @ jax.vmap(lambda step: self.hessian_times(step, curvature))(steps).T
+        gradient, diagonal = self.weigh(self.residual) @ jacobian[:m], (jacobian * weighted)[:m].sum(0)
+        triangle = [block[i, : i + 1] for i in range(len(block))]
+        terms = [gradient[:c], diagonal[:c], gradient[c:], *triangle, diagonal[size if curvature is None else c :]]
+        if anchored and self.depth:
+            depth, change = jax.jvp(self._moved_depth, (self.zero,), (steps[-1],))
+            terms += [diagonal[-1:] * change / depth, diagonal[-1:]]
+        return jnp.concatenate(terms)
+
+    def coupling(self, root: Float[Array, "e e"]) -> Float[Array, "c e"]:
+        """E, such that the row's share of W C^-1 W^T is E E^T, where C^-1 = root^T root."""
+        c, jacobian = self.reduced_size, self._model_jacobian
+        return jacobian[:, :c].T @ self._weigh_model(jacobian[:, c:] @ root.T)
+
+    def block_root(self, root: Float[Array, "e e"] | None) -> Float[Array, "M c"]:
+        """F, such that F^T F is the row's reduced block, less its own E E^T if `root` is given."""
+        if root is not None and self.depth_damping is not None:  # a preconditioner does as well without
+            return dataclasses.replace(self, depth_damping=None).block_root(root)
+        c, jacobian = self.reduced_size, self._model_jacobian
+        middle = self._weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
+        sizes = [middle[k, k] for k in range(len(middle))]
+        if root is not None:
+            absorbed = self._weigh_model(jacobian[:, c:] @ root.T)
+            middle -= absorbed @ absorbed.T
+        return _upper_root(middle, sizes) @ jacobian[:, :c]
+
+
+def step_ranges(variables: list[Variable]) -> list[slice]:
+    """Where each slot's axes lie in a row's step."""
+    order = sorted(range(len(variables)), key=lambda slot: variables[slot].eliminate)
+    ends = dict(zip(order, itertools.accumulate(variables[slot].width for slot in order)))
+    return [slice(ends[slot] - variable.width, ends[slot]) for slot, variable in enumerate(variables)]
+
+
+def _upper_root(matrix: Any, sizes: list[Array]) -> Float[Array, "m m"]:
+    """The Cholesky factor of a small matrix that is positive semidefinite but for the rounding of these sizes."""
+    size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
+    rows = []
+    for k in range(size):
+        least = size * eps * abs(sizes[k]) + jnp.finfo(matrix.dtype).tiny
+        row = jnp.concatenate([jnp.zeros(k, matrix.dtype), matrix[k, k:]])
+        rows.append(row * jax.lax.rsqrt(jnp.maximum(abs(matrix[k, k]), least)))
+        matrix = matrix - jnp.outer(rows[-1], rows[-1])
+    return jnp.stack(rows)

@@ -1,0 +1,1 @@
+"""Solves the damped system: the Schur complement, then PCG or a Cholesky factor."""

@@ -1,0 +1,134 @@
+"""Forms the reduced matrix and factors it by Cholesky."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Bool, Float, Int
+
+from jaxba.arrays import Array, where
+from jaxba.solver.devices import collectives
+from jaxba.solver.factors.layout import add_at, stable_order, take
+from jaxba.solver.factors.recomputed import Part
+from jaxba.solver.factors.row_model import RowModel
+from jaxba.solver.linear.schur import Reduced
+
+# W is made dense for this many numbers at a time.
+_CHUNK = 2**25
+MAX_UNKNOWNS = 20_000
+# Where the product with a dense W takes more than a few flops, pairs of rows may be cheaper: this many at a time,
+# with each entry of a pair's block as dear as so many flops.
+_FEW_FLOPS, _PAIRS, _FLOPS_PER_ENTRY = 2e9, 2048, 200
+
+
+def coupling_chunks(reduced: Reduced) -> tuple[int, Callable[[Array], Float[Array, "reduced runs e run"]]]:
+    """E, with W C^-1 W^T = E E^T, for a chunk of eliminated values at a time: how many chunks, and how to make one."""
+    coupled = []
+    for part in reduced.system.parts:
+        if part.e:
+            entries = part.map(RowModel.coupling, reduced.row_roots())
+            rows = [entries[i * part.e : (i + 1) * part.e] for i in range(part.c)]
+            coupled.append((part.row_index, part.factor.to_tiles(part.columns), rows))
+    if not coupled:
+        return 0, jnp.asarray
+
+    size, width, count = reduced.size, len(reduced.inverse_pivots), coupled[0][0].count
+    run = coupled[0][0].rows if all(x.by_block and x.rows == coupled[0][0].rows for x, _, _ in coupled) else 1
+    chunks = -(-count * width * size // _CHUNK)
+    runs = -(-count // run // chunks)
+
+    def make(chunk: Array) -> Array:
+        dense = jnp.zeros((size, runs, width * run), reduced.damping.dtype)
+        for index, columns, whitened in coupled:
+            if run > 1:
+                places = index.index[:, None]
+                entries = jnp.stack([jnp.concatenate(e, 1) for e in whitened], 1)
+            else:
+                places, columns = index.per_row()[:, None], columns[:, :, None]
+                entries = jnp.stack([jnp.stack(e, -1) for e in whitened], 1)
+            dense = dense.at[columns, places - chunk * runs].add(entries, mode="drop", wrap_negative_indices=False)
+        return dense.reshape(size, runs, width, run)
+
+    return chunks, make
+
+
+class _Pairs(NamedTuple):
+    """The pairs of active rows that read one eliminated value. A row pairs with those of its value up to itself."""
+
+    places: Int[Array, "places"]  # sorted by eliminated value
+    partners: Int[Array, "places"]
+
+    @classmethod
+    def of(cls, part: Part) -> "_Pairs":
+        count = part.row_index.count
+        keys = jnp.where(part.factor.active(), part.row_index.per_row(), count).ravel()
+        order, lengths = stable_order(keys, count + 1), add_at(count + 1, keys, jnp.ones(len(keys), np.int32))
+        keys, starts = take(keys, order), jnp.cumsum(lengths, dtype=np.int32) - lengths
+        return cls(order, jnp.where(keys < count, jnp.arange(len(keys), dtype=np.int32) - take(starts, keys) + 1, 0))
+
+
+def _subtract_pairs(matrix: Array, reduced: Reduced, part: Part, pairs: _Pairs, wanted: Array) -> Array:
+    """Takes W C^-1 W^T away one pair of rows at a time, in a time that goes with their number, whatever the graph."""
+    entries = jnp.stack([x.ravel() for x in part.map(RowModel.coupling, reduced.row_roots())], 1)
+    columns, ends = part.factor.to_tiles(part.columns), jnp.cumsum(pairs.partners, dtype=np.int32)
+
+    def subtract(chunk: Array, half: Array) -> Array:
+        numbers = chunk * _PAIRS + jnp.arange(_PAIRS, dtype=np.int32)
+        later = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
+        lag = jnp.maximum(take(ends, later) - 1 - numbers, 0)
+        places = take(pairs.places, later), take(pairs.places, later - lag)
+        a, b = (take(entries, place).reshape(-1, part.c, part.e) for place in places)
+        rows, across = (take(columns, place // part.row_index.rows) for place in places)
+        products = sum(a[:, :, None, k] * b[:, None, :, k] for k in range(part.e))
+        products = where(numbers < ends[-1], where(lag == 0, products / 2, products), 0)
+        return half.at[rows[:, :, None], across[:, None]].add(-products, mode="promise_in_bounds")
+
+    half = lax.fori_loop(np.int32(0), jnp.where(wanted, -(-ends[-1] // _PAIRS), 0), subtract, matrix / 2)
+    return half + half.T
+
+
+def reduced_matrix(reduced: Reduced) -> Float[Array, "reduced reduced"]:
+    """S, before held unknowns are taken out."""
+    matrix = jnp.zeros((reduced.size, reduced.size), reduced.damping.dtype)
+    for part in reduced.system.parts:
+        matrix = matrix.at[part.columns[:, :, None], part.columns[:, None]].add(part.reduced_blocks(None))
+    coupled = [part for part in reduced.system.parts if part.e]
+    flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
+    by_pairs = None
+    if len(coupled) == 1 and flops > _FEW_FLOPS:
+        pairs = _Pairs.of(coupled[0])
+        by_pairs = pairs.partners.sum(dtype=np.float32) < min(flops / (_FLOPS_PER_ENTRY * coupled[0].c ** 2), 2**30)
+        matrix = _subtract_pairs(matrix, reduced, coupled[0], pairs, by_pairs)
+    chunks, coupling = coupling_chunks(reduced)
+
+    def subtract_chunk(chunk: Array, matrix: Array) -> Array:
+        dense = coupling(chunk).reshape(reduced.size, -1)
+        return matrix - dense @ dense.T
+
+    if chunks:
+        matrix = lax.fori_loop(
+            0, chunks if by_pairs is None else jnp.where(by_pairs, 0, chunks), subtract_chunk, matrix
+        )
+    return collectives.total(matrix) + jnp.diag(reduced.damping)
+
+
+def cholesky_inverse(reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
+    """Multiplication by S^-1, and whether S is positive definite. If not, its diagonal stands in."""
+    if reduced.size > MAX_UNKNOWNS:
+        raise ValueError(
+            f"the dense solver takes at most {MAX_UNKNOWNS:,} reduced unknowns, not {reduced.size:,}; use pcg"
+        )
+    free = reduced.system.free.reduced
+    scale = jnp.where(free, lax.rsqrt(reduced.system.diagonal.reduced + reduced.damping), 0)
+    scaled = reduced_matrix(reduced) * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
+    factor = jnp.linalg.cholesky(scaled, symmetrize_input=False)
+    positive = jnp.isfinite(factor[-1, -1])
+    return Partial(_substitute, jnp.where(positive, factor, jnp.eye(reduced.size, dtype=scale.dtype)), scale), positive
+
+
+def _substitute(factor: Float[Array, "reduced reduced"], scale: Float[Array, "reduced"], b: Array) -> Array:
+    return scale * jax.scipy.linalg.cho_solve((factor, True), scale * b)

@@ -1,0 +1,44 @@
+"""How much of a cost is rounding."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Bool, Float
+
+from jaxba.arrays import Array, is_float
+from jaxba.solver.devices import collectives
+from jaxba.solver.factors.cost import Evaluation
+from jaxba.solver.factors.linearize import System
+from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.vectors import to_vector
+
+
+class Rounding(NamedTuple):
+    floor: Float[Array, ""]  # the cost that rounding the values alone would cause
+    noise: Float[Array, ""]  # in a difference of two costs
+
+    @classmethod
+    def at(cls, problem: TiledProblem, system: System, values: Values, evaluation: Evaluation) -> "Rounding":
+        cost = evaluation.cost
+        eps = jnp.finfo(cost.dtype).eps
+        magnitudes = to_vector(problem, {name: v.magnitudes(values[name]) for name, v in problem.variables.items()})
+        squares = jax.tree.map(lambda m, d: jnp.where(d > 0, (eps * m) ** 2, 0), magnitudes, system.diagonal)
+        floor = squares.dot(system.diagonal) / 8
+        return cls(floor, 4 * jnp.sqrt(cost * floor / jnp.maximum(evaluation.rows, 1)) + floor + 4 * eps * cost)
+
+
+def fits_exactly(problem: TiledProblem, cost: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether the residuals are as small beside the measurements as float32 can make them.
+
+    The floor cannot tell: it grows with the values, and so excuses any error once they have run off.
+    """
+    allowed = jnp.zeros_like(cost)
+    for factor in problem.factors:
+        row, size = factor.row, jnp.ones(factor.valid.shape, cost.dtype)
+        for data in () if factor.prior else filter(is_float, jax.tree.leaves(row.data)):
+            size = jnp.maximum(size, abs(data).max(range(data.ndim - 2), initial=0))
+        weight = 1 if row.weight is None else row.weight
+        weight *= 1 if row.information is None else row.information.max(range(row.information.ndim - 2))
+        allowed += jnp.where(factor.valid, weight * (1e-5 * size) ** 2 / 2, 0).sum().astype(cost.dtype)
+    return cost <= collectives.total(allowed)
