@@ -10,10 +10,11 @@ from jaxba.geometry.cameras import CameraModel
 from jaxba.geometry.lenses import Lens
 from jaxba.geometry.losses import Cauchy, CustomLoss, GemanMcClure, Huber, SoftL1, Squared, Tukey
 from jaxba.models import synthetic
+from jaxba.models.alignment import align_to_priors
 from jaxba.models.fixed import Fixed
+from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
-from jaxba.models.scene.alignment import align_to_priors
 from jaxba.models.scene.batch import pad, stack, unstack
 from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
@@ -49,9 +50,11 @@ __all__ = [
     "LevenbergMarquardt",
     "LocalAdjuster",
     "Manifold",
+    "Measures",
     "PoseGraph",
     "Problem",
     "Result",
+    "Role",
     "Scene",
     "Slot",
     "SoftL1",

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -16,6 +16,8 @@ Array: TypeAlias = Any
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def static(**options: Any) -> Any:
@@ -98,6 +100,40 @@ def where_unmasked(mask: Array | None, function: Callable[..., Array], arguments
 def gate_gradient(is_open: Array, tree: T) -> T:
     """The same values, with an exactly zero derivative where `is_open` is false, even if it would be NaN."""
     return jax.tree.map(lambda x: where(is_open, x, jax.lax.stop_gradient(x)) if is_float(x) else x, tree)
+
+
+def take(table: Array, index: Array) -> Array:
+    """`table[index]` for indices known to be in range."""
+    return jnp.asarray(table).at[index].get(**IN_BOUNDS)
+
+
+def add_at(size: int, index: Array, values: Array) -> Array:
+    """Sums `values` into `size` bins, for indices known to be in range."""
+    return jnp.zeros((size, *values.shape[index.ndim :]), values.dtype).at[index].add(values, **IN_BOUNDS)
+
+
+def max_at(size: int, index: Array, values: Array) -> Array:
+    """The largest of the `values` in each of `size` bins, and at least -1."""
+    return jnp.full((size, *values.shape[index.ndim :]), -1, values.dtype).at[index].max(values, **IN_BOUNDS)
+
+
+def dot(a: Iterable[Array], b: Iterable[Array]) -> Array:
+    """The inner product of two vectors whose entries are arrays."""
+    return sum(x * y for x, y in zip(a, b))
+
+
+def outer(x: Array) -> Array:
+    """x x^T for each vector along the last axis."""
+    return x[..., :, None] * x[..., None, :]
+
+
+def positive(x: Array) -> Array:
+    """`x`, with 1 wherever it is not positive, so that it is safe to divide by."""
+    return namespace(x).where(x > 0, x, 1)
+
+
+def all_finite(x: Array, leading_axes: int = 1) -> Array:
+    return namespace(x).isfinite(x).all(tuple(range(leading_axes, x.ndim)))
 
 
 @jax.custom_jvp

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from jaxba.arrays import Array, exact_products
 from jaxba.geometry import se3, so3
+from jaxba.geometry.similarity import Similarity, best_rotation
 
 
 class PoseErrors(NamedTuple):
@@ -54,29 +55,13 @@ def align(
     covariance = jnp.einsum("...ni,...nj->...ij", target, source)
     size = jax.lax.stop_gradient(abs(covariance).max((-2, -1), keepdims=True))
     orientations = so3.multiply(truth[..., :3].mT, estimate[..., :3]).mean(-3)
-    rotation = _best_rotation(
+    rotation = best_rotation(
         covariance / jnp.where(size > 0, size, 1) + jnp.finfo(size.dtype).eps ** 0.5 * orientations
     )
     spread = (source**2).sum((-2, -1))
     scale = (rotation * covariance).sum((-2, -1)) / jnp.where(spread > 0, spread, 1)
-    rotation = rotation[..., None, :, :]
-    centers = scale[..., None, None] * so3.apply(rotation, source) + se3.center(truth).mean(-2, keepdims=True)
-    return se3.from_center(so3.multiply(estimate[..., :3], rotation.mT), centers)
-
-
-def _best_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
-    """The rotation R that maximises trace(R^T matrix).
-
-    The SVD has no derivative where singular values tie, so a Newton step from its answer supplies one.
-    """
-    u, _, vt = jnp.linalg.svd(jax.lax.stop_gradient(matrix))
-    rotation = u.at[..., 2].multiply(jnp.sign(jnp.linalg.det(u @ vt))[..., None]) @ vt
-    product = matrix @ rotation.mT
-    twist = jnp.stack([product[..., i - 1, i - 2] - product[..., i - 2, i - 1] for i in range(3)], -1)
-    stiffness = (
-        jnp.trace(product, axis1=-2, axis2=-1)[..., None, None] * so3.identity(product) - (product + product.mT) / 2
-    )
-    return so3.exp(jnp.linalg.solve(stiffness, twist[..., None])[..., 0]) @ rotation
+    shift = se3.center(truth).mean(-2) - scale[..., None] * so3.apply(rotation, se3.center(estimate).mean(-2))
+    return Similarity(scale, rotation, shift).for_all().move_poses(estimate)
 
 
 def aligned_errors(estimate: Float[Array, "... images 3 4"], truth: Float[Array, "... images 3 4"]) -> PoseErrors:

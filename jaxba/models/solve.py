@@ -7,35 +7,51 @@ import operator
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
-import jax
+import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, P, T, is_traced
-from jaxba.geometry.losses import Loss, ScaledLoss, Squared
+from jaxba.arrays import Array, P, T, exact_products, is_traced
+from jaxba.geometry.losses import Loss, Squared
+from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
+from jaxba.models.gauge import scene_rule
+from jaxba.models.gauge.graph_rule import with_angles_wrapped, with_first_poses_held
 from jaxba.models.pose_graph.graph import PoseGraph
-from jaxba.models.scene.alignment import in_frame_of_priors
 from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.checks import check_closures, check_structure, first_fault, looks_suspicious
 from jaxba.solver.devices.split import Devices
-from jaxba.solver.job import Frame
-from jaxba.solver.options import Implicit, Method, Unrolled
+from jaxba.solver.job import Job
+from jaxba.solver.manifolds import Values
+from jaxba.solver.options import Implicit, Method, Options, Unrolled
 from jaxba.solver.plan import Plan, analyze, has_traced_indices
 from jaxba.solver.problem import Problem
-from jaxba.solver.result import Result
-from jaxba.solver.solve import run
+from jaxba.solver.result import GradientStatus, Result
+from jaxba.solver.solve import solve_problem
 
 Model = TypeVar("Model", Scene, DepthScene, PoseGraph, Problem)
 
 
+@exact_products
+def _program(job: Job) -> Result[Values]:
+    """All that is compiled: the solver's steps, with the gauge rules between them."""
+    clean = job.clean()
+    clean = dataclasses.replace(clean, problem=with_first_poses_held(clean.problem))
+    working, restore = scene_rule.enter(clean)
+    result = job.minimize(working)
+    solution, gauge_suits = restore(with_angles_wrapped(clean.problem, result.solution))
+    in_doubt = isinstance(job.gradient, Implicit) & (result.gradient_code == int(GradientStatus.EXACT)) & ~gauge_suits
+    code = jnp.where(in_doubt, int(GradientStatus.INACCURATE), result.gradient_code)
+    return job.finish(clean, dataclasses.replace(result, solution=solution, gradient_code=code))
+
+
 def _aligning(function: Callable[P, T]) -> Callable[P, T]:
-    """Has a scene moved into the frame of its priors first."""
+    """Has a model moved into the frame of its priors first."""
 
     @functools.wraps(function)
     def wrapped(model: Any, **options: Any) -> T:
-        if isinstance(model, Scene):
-            model = in_frame_of_priors(model, options.get("fixed") or Fixed())
+        if isinstance(model, Problem) or (isinstance(model, Scene) and model.local_priors):
+            model = in_frame_of_priors(model, as_problem(model, options.get("fixed")))  # type: ignore[type-var]
         return function(model, **options)  # type: ignore[arg-type,call-arg]
 
     return wrapped  # type: ignore[return-value]
@@ -66,8 +82,8 @@ def solve(
         max_iterations: The most steps to try in this call, rejected ones included.
         tolerance: Stop when a step can change the cost by no more than this share of it.
         method: `LevenbergMarquardt()`, the default, or `GaussNewton()`.
-        gradient: `Implicit()`, the default, or `Unrolled(steps)`. Free starting values get no implicit gradient beyond
-            the gauge, so a network that predicts them trains with `Unrolled`.
+        gradient: `Implicit()`, the default, or `Unrolled(steps)`. A minimum does not depend on where free values
+            start, so a network that predicts starting values trains with `Unrolled`.
         linear_solver: For the reduced system. "auto" picks from the problem's size and graph.
         precision: Of the iterations. "auto" goes on in float64 where float32 proves not to be enough. The solution
             has the input's dtype either way.
@@ -80,29 +96,16 @@ def solve(
             `INVALID_INPUT`, the input as the solution, and a zero gradient.
         MemoryError: If a large solve cannot fit, with what it needs.
     """
-    loss = Squared() if loss is None else loss
-    _check_options(loss, operator.index(max_iterations), tolerance)
-    problem = _problem(model, fixed)
-    row_name = "row" if isinstance(model, Problem) else "edge" if isinstance(model, PoseGraph) else "observation"
-    check_closures(problem if isinstance(model, Problem) else None, loss)
-    if looks_suspicious(problem) and (fault := first_fault(problem, row_name)):
+    choices = method, gradient or Implicit(), linear_solver, precision
+    options = Options(Squared() if loss is None else loss, operator.index(max_iterations), tolerance, *choices)
+    problem = as_problem(model, fixed)
+    check_closures(problem, problem.factors if isinstance(model, Problem) else (), options.loss)
+    if looks_suspicious(problem) and (fault := first_fault(problem, row_name(model))):
         raise ValueError(fault)  # without waiting for the compiler
-    result = run(
-        problem,
-        getattr(model, "frame", Frame()),
-        loss=loss,
-        max_iterations=operator.index(max_iterations),
-        tolerance=tolerance,
-        method=method,
-        gradient=gradient or Implicit(),
-        linear_solver=linear_solver,
-        precision=precision,
-        plan=plan,
-        devices=devices,
-        resume=resume and dataclasses.replace(resume, solution=_problem(resume.solution, fixed).values),  # type: ignore[arg-type]
-    )
+    earlier: Any = resume and dataclasses.replace(resume, solution=as_problem(resume.solution, fixed).values)  # type: ignore[arg-type]
+    result = solve_problem(_program, problem, options, plan, earlier, devices)
     if not is_traced(result, problem) and not result.usable:
-        fault = first_fault(problem, row_name)
+        fault = first_fault(problem, row_name(model))
         raise ValueError(fault or "the cost is not finite, the damping is negative, or the plan is for other indices")
     return dataclasses.replace(result, solution=model.with_values(result.solution))  # type: ignore[arg-type,return-value]
 
@@ -115,13 +118,18 @@ def plan(
     model: Scene | DepthScene | PoseGraph | Problem, linear_solver: str = "auto", devices: Devices | None = None
 ) -> Plan:
     """Analyses a model's graph on the host. Pass it to `solve` where the same indices are traced, as under `jit`."""
-    problem = _problem(model, None)
+    problem = as_problem(model, None)
     if has_traced_indices(problem):
         raise ValueError("plan needs concrete indices: call it outside jit and vmap")
     return analyze(problem, linear_solver, devices)
 
 
-def _problem(model: Any, fixed: Fixed | None) -> Problem:
+def row_name(model: Any) -> str:
+    """What messages call a row of the model's first factor."""
+    return "row" if isinstance(model, Problem) else "edge" if isinstance(model, PoseGraph) else "observation"
+
+
+def as_problem(model: Any, fixed: Fixed | None) -> Problem:
     if isinstance(model, Problem) and fixed is not None:
         raise ValueError("`fixed` is for scenes; in a Problem, set `fixed` on each Variable")
     if not isinstance(model, Problem) and not hasattr(model, "to_problem"):
@@ -132,14 +140,3 @@ def _problem(model: Any, fixed: Fixed | None) -> Problem:
     problem = model if isinstance(model, Problem) else model.to_problem(fixed)
     check_structure(problem)
     return problem
-
-
-def _check_options(loss: Loss, max_iterations: int, tolerance: Array) -> None:
-    if not isinstance(loss, Loss):
-        raise TypeError(f"loss must be a loss such as jaxba.Huber(1.0) or jaxba.CustomLoss(function), got {loss!r}")
-    if isinstance(loss, ScaledLoss) and (jax.numpy.ndim(loss.scale) or not (is_traced(loss) or loss.scale > 0)):
-        raise ValueError(f"the loss scale must be one positive number, got {loss.scale}")
-    if max_iterations < 0:
-        raise ValueError(f"max_iterations must not be negative, got {max_iterations}")
-    if not is_traced(tolerance) and not tolerance >= 0:
-        raise ValueError(f"tolerance must not be negative, got {tolerance}")

@@ -1,17 +1,21 @@
-"""Names what is wrong with a problem."""
+"""Finds what is wrong with a problem: by name on the host, and as one flag for traced values."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, is_float, is_traced, renewing_constants
-from jaxba.geometry import so3
+from jaxba.arrays import Array, all_finite, is_float, is_traced, namespace, positive, renewing_constants
 from jaxba.geometry.losses import CustomLoss, Loss
-from jaxba.solver.manifolds import POSE
-from jaxba.solver.problem import Factor, Problem, group_count, is_semidefinite
+from jaxba.solver.problem import Factor, Problem, Variable
+from jaxba.solver.rows import Row, for_each_row, readers
+
+# A mask of bad rows, and a function that describes one of them.
+Fault = tuple[Bool[Array, "*rows"], Callable[[tuple[int, ...]], str]]
 
 
 def check_structure(problem: Problem) -> None:
@@ -41,7 +45,7 @@ def _structure_faults(problem: Problem, factor: Factor) -> Iterator[str]:
     if factor.groups is not None and (all(eliminated) or factor.grid):
         yield "`groups` needs a slot that is not eliminated, and cannot go with `grid`"
     rows = factor.row_shape
-    groups = rows[:1] if factor.groups is None else (group_count(problem, factor),)
+    groups = rows[:1] if factor.groups is None else (problem.group_count(factor),)
     for slot, is_eliminated in zip(factor.slots, eliminated):
         count, shape = len(problem.variables[slot.variable]), rows[:1] if is_eliminated else groups
         if slot.index.shape != shape or slot.index.dtype.kind not in "iu":
@@ -50,10 +54,10 @@ def _structure_faults(problem: Problem, factor: Factor) -> Iterator[str]:
             yield f"it has rows, but {slot.variable!r} has no values"
         if factor.grid and is_eliminated and rows[1] and count % rows[1]:
             yield f"{slot.variable!r} has {count} values, which is not a multiple of the grid's {rows[1]}"
-    for name in ("mask", "trusted"):
+    for name in ("mask", "trusted", "has_length"):
         if getattr(factor, name) is not None and getattr(factor, name).dtype != bool:
             yield f"{name} must hold booleans, got {getattr(factor, name).dtype}"
-    for name in ("weights", "mask", "trusted"):
+    for name in ("weights", "mask", "trusted", "has_length"):
         if getattr(factor, name) is not None and getattr(factor, name).shape != rows:
             yield f"{name} must have shape {rows}, got {getattr(factor, name).shape}"
     for leaf in jax.tree.leaves((factor.data, factor.information)):
@@ -61,26 +65,28 @@ def _structure_faults(problem: Problem, factor: Factor) -> Iterator[str]:
             yield f"data and information must have a shape that starts with {rows}, got {leaf.shape}"
 
 
-def check_closures(problem: Problem | None, loss: Loss) -> None:
+def row_arguments(problem: Problem, factor: Factor) -> list[Any]:
+    """The types of what the residual gets for one row."""
+
+    def one_row(row_axes: int, x: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape[row_axes:], jax.dtypes.canonicalize_dtype(x.dtype))
+
+    values = [one_row(1, problem.variables[slot.variable].values) for slot in factor.slots]
+    data = jax.tree.map(functools.partial(one_row, len(factor.row_shape)), factor.data)
+    return [*values, *(x for x in (data, factor.parameters) if x is not None)]
+
+
+def check_closures(problem: Problem, factors: tuple[Factor, ...], loss: Loss) -> None:
     """Refuses a user's function that closes over a traced value: the derivative rule cannot see such a value."""
-    calls: list[tuple[Any, ...]] = []
-    for factor in problem.factors if problem else ():
-        values = [_one_row(problem.variables[slot.variable].values, 1) for slot in factor.slots]  # type: ignore[union-attr]
-        data = jax.tree.map(functools.partial(_one_row, row_axes=len(factor.row_shape)), factor.data)
-        calls.append((factor.residual, *values, *(x for x in (data, factor.parameters) if x is not None)))
-    for each in (loss, *(factor.loss for factor in (problem.factors if problem else ()))):
-        if isinstance(each, CustomLoss):
-            calls.append((each.function, 1.0, *each.parameters))
-    for function, *arguments in calls:
+    calls = [(factor.residual, row_arguments(problem, factor)) for factor in factors]
+    losses = loss, *(factor.loss for factor in problem.factors)
+    calls += [(each.function, [1.0, *each.parameters]) for each in losses if isinstance(each, CustomLoss)]
+    for function, arguments in calls:
         with renewing_constants():
             constants = jax.make_jaxpr(function)(*arguments).consts
         if is_traced(constants):
             name = getattr(function, "__name__", function)
             raise ValueError(f"{name} closes over a traced value; pass that value in `parameters` instead")
-
-
-def _one_row(x: Array, row_axes: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape[row_axes:], jax.dtypes.canonicalize_dtype(x.dtype))
 
 
 def looks_suspicious(problem: Problem) -> bool:
@@ -96,68 +102,86 @@ def first_fault(problem: Problem, row_name: str) -> str | None:
     """Why a concrete problem was refused, if its arrays show it."""
     problem = jax.device_get(problem)
     for number, factor in enumerate(problem.factors):
-        for bad, describe in _row_faults(problem, factor):
-            bad = np.broadcast_to(bad if factor.mask is None else bad & factor.mask, factor.row_shape)
-            if bad.any():
-                row = tuple(np.argwhere(bad)[0].tolist())
-                prefix = f"factor {number}, row" if number else row_name
-                return f"{prefix} {row[0] if len(row) == 1 else list(row)}: {describe(row)}"
+        for faults in (_index_and_weight_faults, _value_faults) if np.prod(factor.row_shape) else ():
+            for bad, describe in faults(problem, factor):
+                if (bad := bad & factor.unmasked()).any():
+                    row = tuple(np.argwhere(bad)[0].tolist())
+                    prefix = f"factor {number}, row" if number else row_name
+                    return f"{prefix} {row[0] if len(row) == 1 else list(row)}: {describe(row)}"
     return None
 
 
-def _row_faults(problem: Problem, factor: Factor) -> Iterator[tuple[Array, Any]]:
-    """Masks of bad rows, each with a function that describes one. Later checks rely on earlier ones passing."""
-    rows = factor.row_shape
+def has_sound_rows(problem: Problem) -> Bool[Array, ""]:
+    """For traced arrays. A measurement that is not finite needs no test, since it shows in the cost."""
+    found = [(bad & f.unmasked()).any() for f in problem.factors for bad, _ in _index_and_weight_faults(problem, f)]
+    return ~jnp.array(found, bool).any()
 
-    def not_finite(x: Array, lead: int) -> Array:
-        return ~np.isfinite(x).all(tuple(range(lead, x.ndim)))
+
+def sound_values(variable: Variable) -> Bool[Array, "n"]:
+    contains = variable.manifold.contains
+    with np.errstate(all="ignore"):
+        return all_finite(variable.values) & (contains(variable.values) if contains else True)
+
+
+def _index_and_weight_faults(problem: Problem, factor: Factor) -> Iterator[Fault]:
+    def outside(index: Array, to_rows: Callable[[Array], Array], count: int, name: str) -> Fault:
+        def describe(row: tuple[int, ...]) -> str:
+            return f"the index into {name!r} is {to_rows(index)[row[0]].item()}, outside 0 to {count - 1}"
+
+        return to_rows((index < 0) | (index >= count)), describe
 
     if factor.groups is not None:
-        count = group_count(problem, factor)
-        yield _outside(factor.groups, count, f"the index into {factor.slots[0].variable!r}")
-    values = []
-    for slot in factor.slots:
-        name, variable, index = slot.variable, problem.variables[slot.variable], slot.index
-        if factor.grid:
-            index = index[:, None] * rows[1] + np.arange(rows[1]) if variable.eliminate else index[:, None]
-        elif factor.groups is not None and not variable.eliminate:
-            index = index.take(factor.groups, mode="clip")
-        index = np.broadcast_to(index, rows)
-        yield _outside(index, len(variable), f"the index into {name!r}")
-        faults = {"is not finite": not_finite(variable.values, 1)}
-        if variable.manifold is POSE:
-            with np.errstate(invalid="ignore"):
-                faults["does not hold a rotation matrix"] = ~so3.is_near_rotation(variable.values[..., :3])
-        for fault, bad in faults.items():
-            yield bad.take(index, mode="clip"), lambda row, a=(name, index, fault): f"{a[0]}[{a[1][row]}] {a[2]}"
-        values.append(variable.values.take(index, 0, mode="clip"))
-
-    for leaf in filter(is_float, jax.tree.leaves(factor.data)):
-        yield not_finite(leaf, len(rows)), lambda row, leaf=leaf: f"its measurement {leaf[row]} is not finite"
-    if factor.weights is not None:
-        weights = factor.weights
+        yield outside(factor.groups, lambda x: x, problem.group_count(factor), factor.slots[0].variable)
+    for reader in readers(problem, factor):
+        yield outside(reader.index, reader.to_rows, reader.limit, reader.name)
+    if (weights := factor.weights) is not None:
         yield ~((weights >= 0) & (weights < np.inf)), lambda row: f"its weight {weights[row]} is negative or not finite"
-    if factor.information is not None:
-        matrix = factor.information
-        bad = not_finite(matrix, len(rows)) | ~is_semidefinite(
-            np.moveaxis(matrix, range(len(rows)), range(-len(rows), 0)), len(rows)
+    if (matrix := factor.information) is not None:
+        axes = len(factor.row_shape)
+        yield (
+            ~(all_finite(matrix, axes) & is_semidefinite(matrix, axes)),
+            lambda row: f"its information {matrix[row].tolist()[:8]} is not positive semidefinite",
         )
-        yield bad, lambda row: f"its information {matrix[row].tolist()} is not positive semidefinite"
-
-    for function, is_bad, fault in (
-        (factor.depth, lambda x: (x == 0).all(-1), "its point is at depth 0"),
-        (factor.residual, lambda x: not_finite(x, len(rows)), "its residual is not finite"),
-    ):
-        if function:
-
-            def one_row(values: list[Array], data: Any, function: Any = function) -> Array:
-                return function(*values, *(x for x in (data, factor.parameters) if x is not None)).ravel()
-
-            all_rows = jax.vmap(jax.vmap(one_row)) if factor.grid else jax.vmap(one_row)
-            with jax.enable_x64(True):
-                outputs = np.asarray(all_rows(*jax.tree.map(np.copy, (values, factor.data))))
-            yield is_bad(outputs), lambda _, fault=fault: fault
 
 
-def _outside(index: Array, count: int, what: str) -> tuple[Array, Any]:
-    return (index < 0) | (index >= count), lambda row: f"{what} is {index[row]}, outside 0 to {count - 1}"
+def _value_faults(problem: Problem, factor: Factor) -> Iterator[Fault]:
+    """On the host, for rows whose indices are in range."""
+    for reader in readers(problem, factor):
+        variable = problem.variables[reader.name]
+        index = np.broadcast_to(reader.read(np.arange(len(variable))), factor.row_shape)
+        faults = {
+            "is not finite": ~all_finite(variable.values),
+            "does not hold a rotation matrix": ~sound_values(variable),
+        }
+        for fault, bad in faults.items():
+            yield bad[index], lambda row, a=(reader.name, index, fault): f"{a[0]}[{a[1][row]}] {a[2]}"  # type: ignore[misc]
+    for leaf in filter(is_float, jax.tree.leaves(factor.data)):
+        yield ~all_finite(leaf, index.ndim), lambda row, x=leaf: f"its measurement {x[row]} is not finite"  # type: ignore[misc]
+
+    def is_bad(row: Row, values: list[Array]) -> tuple[Array, Array]:
+        at_zero_depth = jnp.array(bool(factor.depth) and (row.call(factor.depth, values) == 0).all())  # type: ignore[arg-type]
+        return at_zero_depth, ~jnp.isfinite(row.call(factor.residual, values)).all()
+
+    with jax.enable_x64(True):
+        found = jax.jit(functools.partial(for_each_row, function=is_bad))(*jax.tree.map(np.copy, (problem, factor)))
+    yield np.asarray(found[0]), lambda _: "its point is at depth 0"
+    yield np.asarray(found[1]), lambda _: "its residual is not finite"
+
+
+def is_semidefinite(information: Float[Array, "..."], row_axes: int) -> Bool[Array, "*rows"]:
+    """Whether a diagonal or a matrix of information is, allowing for entries that were rounded to four digits."""
+    if information.ndim == row_axes + 1:
+        return (information >= 0).all(-1)
+    xp, size = namespace(information), information.shape[-1]
+    margin = np.where(np.eye(size), 1.0005, 1).astype(np.result_type(information.dtype, np.float32))
+    rest = (information + information.mT) / 2 * margin[(None,) * row_axes]
+    with np.errstate(all="ignore"):
+        if size > 8:  # the loop below would take long to compile
+            scale = positive(rest.diagonal(0, -2, -1)) ** -0.5
+            return xp.linalg.eigvalsh(xp.nan_to_num(rest * scale[..., None] * scale[..., None, :]))[..., 0] > -1e-5
+        rest, sound = xp.moveaxis(rest, (-2, -1), (0, 1)), True
+        for _ in range(size):  # Cholesky's method, in which a zero pivot must have a zero column
+            pivot, column = rest[0, 0], rest[1:, 0]
+            sound &= (pivot > 0) | ((pivot == 0) & (column == 0).all(0))
+            rest = rest[1:, 1:] - column[None] * (column / positive(pivot)[None])[:, None]
+    return sound

@@ -1,52 +1,156 @@
-"""The compiled part of a solve: into the model's frame, through the loop and back, on one device or on several."""
+"""What is compiled: a problem is checked and cleaned, minimised, and its solution measured.
+
+A caller may change coordinates between these steps, as the gauge rule does.
+"""
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Bool
 
-from jaxba.arrays import cast_floats, exact_products, where
+from jaxba.arrays import Array, cast_floats, pytree, static, take, where
 from jaxba.geometry.losses import Loss
-from jaxba.solver import plan as planning
+from jaxba.solver.backend import VECTOR_MULTIPLE, unfused
+from jaxba.solver.checks import has_sound_rows, sound_values
 from jaxba.solver.derivatives.implicit import minimize_implicitly
-from jaxba.solver.devices.split import Split
-from jaxba.solver.factors.tiles import TiledProblem, Values, tile
+from jaxba.solver.derivatives.unrolled import unroll
+from jaxba.solver.devices import collectives
+from jaxba.solver.factors.layout import Layout
+from jaxba.solver.factors.tiles import TiledProblem, tile
 from jaxba.solver.linear.sparse import structure as sparse
-from jaxba.solver.lm.loop import unroll
-from jaxba.solver.lm.step import Settings
-from jaxba.solver.options import GaussNewton, Implicit, Unrolled
-from jaxba.solver.problem import Problem
+from jaxba.solver.lm.state import Settings
+from jaxba.solver.manifolds import Values
+from jaxba.solver.options import Implicit, Unrolled
+from jaxba.solver.plan import layout_of, wide_size
+from jaxba.solver.problem import Factor, Problem, Slot, projected
 from jaxba.solver.rescoring import rescored
 from jaxba.solver.result import Result
+from jaxba.solver.rows import observed_values, readers
 
 
 @dataclasses.dataclass(frozen=True)
-class Frame:
-    """A model's way into and out of the coordinates that it is solved in. This one changes nothing."""
+class CleanProblem:
+    """A problem that is safe to compute with, even if its input was bad.
 
-    def projected(self, values: Values) -> Values:
-        """The values as the solver reads them, with rotations that are not quite orthonormal made so."""
-        return values
+    Each factor has rows and a loss, each index is in range, and each value is finite and on its manifold.
+    """
 
-    def enter(self, problem: TiledProblem, observed: Values) -> tuple[TiledProblem, Any]:
-        """The problem to solve, and anything that `leave` needs. `observed` marks the values that some row reads."""
-        return problem, None
+    problem: Problem
+    layouts: tuple[Layout | None, ...]
+    observed: dict[str, Bool[Array, "n"]]  # the values that some active row reads
+    sound: Bool[Array, ""]  # the input needed no repair
+    redundant: dict[str, Bool[Array, "n dof"]] | None = None  # axes that derivatives and covariances hold still
 
-    def leave(self, context: Any, solved: Values) -> Values:
-        """The solution in the coordinates of the caller."""
-        return solved
+    @classmethod
+    def of(cls, given: Problem, layouts: tuple[Layout | None, ...], loss: Loss) -> "CleanProblem":
+        kept = [(f, x or layout_of(given, f)) for f, x in zip(given.factors, layouts) if math.prod(f.row_shape)]
+        sound = has_sound_rows(Problem(given.variables, tuple(factor for factor, _ in kept)))
+        for factor, layout in kept:
+            if layout:  # which may come from the plan of another graph
+                rows = jnp.maximum(layout.rows, 0)
+                misplaced = (layout.rows >= 0) & (take(factor.groups, rows) != layout.groups[:, None])
+                sound &= ~(misplaced & take(factor.unmasked(), rows)).any()
+        problem = Problem(given.variables, tuple(_in_range(given, factor) for factor, _ in kept))
+
+        observed, values = observed_values(problem), {}
+        for name, variable in given.variables.items():
+            good = sound_values(variable)
+            sound &= (good | ~observed[name]).all()
+            values[name] = where(good & observed[name], variable.values, 1)
+
+        def finished(factor: Factor) -> Factor:
+            mask = factor.mask
+            if factor.weights is not None or factor.information is not None:
+                # A row of weight zero may read a value that nothing observes, and that has just been replaced.
+                mask = factor.unmasked()
+                for reader in readers(problem, factor):
+                    mask &= reader.read(observed[reader.name])
+            return dataclasses.replace(factor, mask=mask, loss=factor.loss or loss)
+
+        problem = Problem(given.variables, tuple(map(finished, problem.factors)))
+        problem = problem.with_values(projected(given.variables, values))
+        return cls(problem, tuple(layout for _, layout in kept), observed, collectives.everywhere(sound))
+
+    def tiled(self) -> TiledProblem:
+        problem = self.problem
+        factors = (tile(f, problem.variables, x, wide_size(problem, f)) for f, x in zip(problem.factors, self.layouts))
+        number = next((i for i, factor in enumerate(problem.factors) if factor.initializer), None)
+        alone = None if number is None else lax.stop_gradient(Problem(problem.variables, (problem.factors[number],)))
+        return TiledProblem(problem.variables, tuple(factors), self.sound, self.redundant, alone, number or 0)
 
 
-def tiled_at(problem: Problem, start: Values, plan: planning.Plan, loss: Loss) -> tuple[TiledProblem, Values]:
-    """The problem in tiles, and the values that it observes."""
-    tiled = tile(problem, planning.complete(problem, plan), loss)
-    observed = tiled.observed()
-    return tiled.restricted_to(observed).with_values(start), observed
+def _in_range(problem: Problem, factor: Factor) -> Factor:
+    def clipped(index: Array, limit: int) -> Array:
+        return jnp.clip(jnp.asarray(index, np.int32), 0, limit - 1)
+
+    slots = tuple(Slot(reader.name, clipped(reader.index, reader.limit)) for reader in readers(problem, factor))
+    groups = None if factor.groups is None else clipped(factor.groups, problem.group_count(factor))
+    return dataclasses.replace(factor, slots=slots, groups=groups)
+
+
+@pytree
+class Job:
+    """The one argument of a compiled solve."""
+
+    problem: Problem  # with the caller's values
+    start: Values  # the same, unless the solve is resumed
+    layouts: tuple[Layout | None, ...]
+    loss: Loss
+    stages: tuple[Settings, ...]
+    gradient: Implicit | Unrolled
+    scoring_precision: str = static()
+
+    @property
+    def _dtype(self) -> np.dtype:
+        """For all that happens outside the loop."""
+        return jnp.result_type(jax.dtypes.canonicalize_dtype(self.stages[-1].precision), *self.problem.values.values())
+
+    def clean(self) -> CleanProblem:
+        problem, loss = cast_floats((self.problem.with_values(self.start), self.loss), self._dtype)
+        return CleanProblem.of(problem, self.layouts, loss)
+
+    def minimize(self, clean: CleanProblem) -> Result[Values]:
+        held = {name: v.holding(~clean.observed[name]) for name, v in clean.problem.variables.items()}
+        problem = Problem(held, clean.problem.factors)
+        problem = _padded(problem) if jnp.size(self.stages[0].method.point_damping) == 1 else problem
+        dtype = jax.dtypes.canonicalize_dtype(self.stages[-1].precision)
+        tiled, stages = cast_floats((dataclasses.replace(clean, problem=problem).tiled(), self.stages), dtype)
+        if isinstance(self.gradient, Unrolled):
+            result = unroll(tiled, stages[0], self.gradient.steps)
+        else:
+            result = minimize_implicitly(tiled, tuple(_with_band(settings, tiled) for settings in stages))
+        result = cast_floats(result, self._dtype)
+        solution = {name: result.solution[name][: len(variable)] for name, variable in held.items()}
+        return dataclasses.replace(result, solution=projected(held, solution))
+
+    def finish(self, clean: CleanProblem, result: Result[Values]) -> Result[Values]:
+        """Returns what could not move bit for bit, rounds the rest to the caller's dtype, and measures its cost."""
+        start, solution = cast_floats(self.start, self._dtype), {}
+        for name, variable in self.problem.variables.items():
+            moved = clean.problem.variables[name].unfixed() & clean.observed[name][:, None] & (result.iterations > 0)
+            value = variable.choose(moved, result.solution[name], start[name]).astype(variable.values.dtype)
+            solution[name] = where(result.usable, value, lax.stop_gradient(variable.values))
+        # Without `unfused`, XLA may skip the conversion to float32 and back, and measure values that are not returned.
+        result = dataclasses.replace(result, solution=unfused(solution))
+        precision = np.result_type(self._dtype, self.scoring_precision).name
+        return rescored(clean.tiled().with_values(start), result, precision, self.stages[0].guarded)
+
+
+def _padded(problem: Problem) -> Problem:
+    """With unobserved eliminated values added, up to a length that XLA vectorises well."""
+    name = problem.eliminated
+    if not name or len(problem.variables[name]) < 8 * VECTOR_MULTIPLE or any(f.grid for f in problem.factors):
+        return problem
+
+    def padded(x: Array) -> Array:  # an index of -1 stands for none
+        widths = [(0, -len(x) % VECTOR_MULTIPLE)] + [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, widths, constant_values=-(x.dtype.kind == "i"))
+
+    return Problem(problem.variables | {name: jax.tree.map(padded, problem.variables[name])}, problem.factors)
 
 
 def _with_band(settings: Settings, problem: TiledProblem) -> Settings:
@@ -54,66 +158,6 @@ def _with_band(settings: Settings, problem: TiledProblem) -> Settings:
     solver = settings.linear_solver
     if not (solver.stronger and solver.stronger.structure):
         return settings
-    band = sparse.with_band_clusters(solver.stronger.structure, problem)
-    stronger = dataclasses.replace(solver.stronger, structure=band, suits=sparse.is_sequence(problem))
+    band, suits = sparse.fitted_band(solver.stronger.structure, problem)
+    stronger = dataclasses.replace(solver.stronger, structure=band, suits=suits)
     return dataclasses.replace(settings, linear_solver=dataclasses.replace(solver, stronger=stronger))
-
-
-def _minimize(problem: TiledProblem, stages: tuple[Settings, ...], gradient: Implicit | Unrolled) -> Result[Values]:
-    problem, stages = cast_floats((problem, stages), jax.dtypes.canonicalize_dtype(stages[-1].precision))
-    padded = problem.rounded_up() if jnp.size(stages[0].method.point_damping) == 1 else problem
-    if isinstance(gradient, Unrolled):
-        result = unroll(padded, stages[0], gradient.steps)
-    else:
-        result = minimize_implicitly(padded, tuple(_with_band(settings, padded) for settings in stages))
-    return dataclasses.replace(
-        result, solution={name: result.solution[name][: len(v)] for name, v in problem.variables.items()}
-    )
-
-
-@exact_products
-def solve_whole(
-    problem: Problem,
-    start: Values,
-    plan: planning.Plan,
-    loss: Loss,
-    stages: tuple[Settings, ...],
-    gradient: Any,
-    frame: Frame,
-    scored_in: str,
-) -> Result[Values]:
-    """`scored_in` is the least precision in which the cost of what is returned is measured."""
-    given = problem.values
-    widest = jnp.result_type(jax.dtypes.canonicalize_dtype(stages[-1].precision), *given.values())
-    problem, start, loss = cast_floats((problem, start, loss), widest)
-    tiled, observed = tiled_at(problem, start, plan, loss)
-    working, context = frame.enter(tiled, observed)
-    result = cast_floats(_minimize(working, stages, gradient), widest)
-
-    solved, solution = frame.leave(context, result.solution), {}
-    for name, variable in problem.variables.items():
-        moved = variable.unfixed() & observed[name][:, None] & (result.iterations > 0)
-        value = variable.choose(moved, solved[name], start[name]).astype(given[name].dtype)
-        solution[name] = where(result.usable, value, lax.stop_gradient(given[name]))
-    guarded = not isinstance(stages[0].method, GaussNewton)
-    precision = np.result_type(widest, scored_in).name
-    # The barrier makes sure that the rounded values are measured: XLA may skip a conversion to float32 and back.
-    result = dataclasses.replace(result, solution=lax.optimization_barrier(solution))
-    return rescored(tiled, result, frame.projected, precision, guarded)
-
-
-def solve_split(split: Split, *arguments: Any, **statics: Any) -> Result[Values]:
-    """`solve_whole` for arguments that were dealt out."""
-
-    def solve_share(problem: Problem, *rest: Any) -> Result[Values]:
-        result, name = compiled(solve_whole, False)(problem, *rest, **statics), problem.eliminated
-        return dataclasses.replace(result, solution=result.solution | {name: split.collect(result.solution[name])})
-
-    return split.on_devices(solve_share, *arguments)
-
-
-@functools.cache
-def compiled(function: Callable[..., Result[Values]], outermost: bool) -> Any:
-    """Only the outermost `jit` may take options. XLA would leave half of an AVX-512 register unused."""
-    options = {"xla_cpu_prefer_vector_width": 512} if outermost else None
-    return jax.jit(function, static_argnames=("frame", "scored_in"), compiler_options=options)

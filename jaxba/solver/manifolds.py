@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, where
 from jaxba.geometry import se3, so3
 
-# A step takes an inverse distance at most this part of the way to zero.
-REACH = 0.9
+Values = dict[str, Array]
+PerAxis = list[Float[Array, "n"]]  # one array for each axis of the eliminated variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +25,52 @@ class Manifold:
             It tells the solver when the cost is down to noise. The default is 1 on each axis.
         limit: For an eliminated variable, `limit(value)` bounds the last entry of a step from above. The linear system
             respects it, so a variable whose best value is at infinity stops disturbing the others.
-        unround: `unround(value)` puts a float32 value back on the manifold, once it has become float64.
+        contains: `contains(values)`, `[n]`, says which of a stack of values are near the manifold. Others are refused.
+        project: `project(values)` puts a stack of values exactly on the manifold, whatever they hold.
     """
 
     retract: Callable[[Array, Array], Array]
     dof: int | None = None
     magnitude: Callable[[Array], Array] | None = None
     limit: Callable[[Array], Array] | None = None
-    unround: Callable[[Array], Array] | None = None
+    contains: Callable[[Array], Array] | None = None
+    project: Callable[[Array], Array] | None = None
+
+
+class Anchors(Protocol):
+    """Ties each eliminated value to a value of another variable, its anchor, and takes its steps relative to that.
+
+    It is a pytree whose arrays have an entry for each eliminated value. The last axis is the one along which a factor's
+    `depth` changes. A value's `perspective` is the relative change of its rows' depths per step along that axis.
+    """
+
+    @property
+    def variable(self) -> str:
+        """The variable of the anchors."""
+
+    @property
+    def sideways_axis(self) -> int:
+        """An axis of an anchor's step that leaves depths alone. It shows how much information a row has."""
+
+    def axes(self, values: Float[Array, "n e"], anchors: Array) -> list[PerAxis]:
+        """The directions in which the linear system measures the step of each value."""
+
+    def depth_damping(self, damping: Float[Array, ""], last_axis: PerAxis) -> Float[Array, "2"]:
+        """a and b, where a row's depth z is damped by a + b / z^2 times its information about a sideways step."""
+
+    def limit(self, perspective: Float[Array, "n"]) -> Float[Array, "n"]:
+        """The longest step along the last axis."""
+
+    def linear_part(self, variables: Any, values: Values, steps: Values, diagonals: Values) -> tuple[Values, Array]:
+        """The part of the other variables' steps to which the values respond in a straight line.
+
+        The second result is passed on to `retract`.
+        """
+
+    def retract(
+        self, variables: Any, values: Values, steps: Values, response: PerAxis, shared: Array, perspective: Array
+    ) -> Values:
+        """The moved values and anchors, given the values' `response` to the `linear_part`."""
 
 
 def _turn(rotation: Float[Array, "3 3"], step: Float[Array, "3"]) -> Float[Array, "3 3"]:
@@ -42,19 +81,16 @@ def _pose_magnitude(pose: Float[Array, "3 4"]) -> Float[Array, "6"]:
     return jnp.concatenate([jnp.ones(3, pose.dtype), jnp.full(3, abs(pose[:, 3]).max())])
 
 
-def _orthonormal(pose: Float[Array, "3 n"]) -> Float[Array, "3 n"]:
+def _has_rotation(poses: Float[Array, "n 3 k"]) -> Array:
+    return so3.is_near_rotation(poses[..., :3])
+
+
+def _with_exact_rotation(poses: Float[Array, "n 3 k"]) -> Float[Array, "n 3 k"]:
     """Rotations that are off by rounding tilt the cost along a free gauge, and steps would slide down it for ever."""
-    rotation = pose[:, :3]
-    flaw = so3.multiply(rotation.T, rotation) - so3.identity(rotation)
-    mended = rotation - jnp.where(abs(flaw).max() < 1e-4, so3.multiply(rotation, flaw) / 2, 0)
-    return jnp.concatenate([mended, pose[:, 3:]], 1)
-
-
-def _lower(value: Float[Array, "1"], step: Float[Array, "1"]) -> Float[Array, "1"]:
-    return value - jnp.where(step <= 0, step, jnp.where(step < REACH * value, step, REACH * value))
+    rotations = where(_has_rotation(poses), poses[..., :3], so3.identity(poses[..., :3]))
+    return jnp.concatenate([so3.project(rotations), poses[..., 3:]], -1)
 
 
 EUCLIDEAN = Manifold(jnp.add, magnitude=jnp.abs)
-ROTATION = Manifold(_turn, 3, unround=_orthonormal)
-POSE = Manifold(se3.retract, 6, _pose_magnitude, unround=_orthonormal)
-INVERSE_DEPTH = Manifold(_lower, 1, jnp.abs, lambda value: REACH * value[0])
+ROTATION = Manifold(_turn, 3, contains=_has_rotation, project=_with_exact_rotation)
+POSE = Manifold(se3.retract, 6, _pose_magnitude, contains=_has_rotation, project=_with_exact_rotation)

@@ -1,8 +1,15 @@
-"""The choices that `solve` takes as values: how to step, and how to differentiate."""
+"""What the caller of `solve` can choose."""
 
+import dataclasses
+
+import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, pytree, static
+from jaxba.arrays import Array, is_traced, pytree, static
+from jaxba.geometry.losses import Loss, ScaledLoss
+
+LINEAR_SOLVERS = "auto", "pcg", "dense", "sparse"
+PRECISIONS = "auto", "float32", "float64"
 
 
 @pytree
@@ -33,7 +40,11 @@ class GaussNewton:
 
 @pytree
 class Implicit:
-    """Differentiates the minimum, with the true Hessian. Free starting values get no gradient beyond the gauge."""
+    """Differentiates the minimum, with the true Hessian.
+
+    The minimum does not depend on where free values start. Their only gradient comes from the frame and scale
+    that the solution is put back into.
+    """
 
 
 @pytree
@@ -48,3 +59,29 @@ class Unrolled:
 
 
 Method = LevenbergMarquardt | GaussNewton
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `solve`, which describes them."""
+
+    loss: Loss
+    max_iterations: int
+    tolerance: Float[Array, ""]
+    method: Method | None
+    gradient: Implicit | Unrolled
+    linear_solver: str
+    precision: str
+
+    def __post_init__(self) -> None:
+        loss = self.loss
+        if not isinstance(loss, Loss):
+            raise TypeError(f"loss must be a loss such as jaxba.Huber(1.0) or jaxba.CustomLoss(function), got {loss!r}")
+        if isinstance(loss, ScaledLoss) and (np.ndim(loss.scale) or not (is_traced(loss) or loss.scale > 0)):
+            raise ValueError(f"the loss scale must be one positive number, got {loss.scale}")
+        for name, value in (("max_iterations", self.max_iterations), ("tolerance", self.tolerance)):
+            if not is_traced(value) and not value >= 0:
+                raise ValueError(f"{name} must not be negative, got {value}")
+        for name, choices in (("linear_solver", LINEAR_SOLVERS), ("precision", PRECISIONS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}; got {getattr(self, name)!r}")

@@ -1,26 +1,41 @@
-"""The analysis of a problem's graph: its layout, and the linear solver and precision that suit it."""
+"""Every choice that depends on the problem: its linear solver, its precision, and which factors are wide.
+
+`analyze` reads the graph once, into a `Plan`. `choose_stages` turns that and the caller's options into settings.
+"""
 
 import dataclasses
 import math
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxba.arrays import Array, is_traced, pytree, static
-from jaxba.solver.backend import tuning
+from jaxba.arrays import Array, has_x64, is_traced, pytree, renewing_constants, static
+from jaxba.solver.backend import supports_float64, tuning
+from jaxba.solver.checks import row_arguments
 from jaxba.solver.devices.split import Devices, Split, mesh_of
 from jaxba.solver.factors.layout import Layout, arrange
 from jaxba.solver.linear.solvers import LinearSolver
 from jaxba.solver.linear.sparse import structure as sparse
-from jaxba.solver.problem import Factor, Problem, group_count
+from jaxba.solver.lm.state import Settings
+from jaxba.solver.manifolds import Values
+from jaxba.solver.options import Implicit, LevenbergMarquardt, Options
+from jaxba.solver.problem import Factor, Problem
+from jaxba.solver.result import Control, Result
 
-# A graph is long if some group is more than this many shared values away from the first.
-_LONG = 8
+# A graph is long if crossing it takes more than this many hops, each between two groups that share a point.
+_LONG_HOPS = 8
+# The usual first damping would hold back the slow bending of a long graph for many steps.
+_LONG_DAMPING = 1e-10
 # Beyond this many nanoseconds a row to form and factor S, PCG is faster even on a long graph.
 _SPARSE_TIME = 20_000
 # The sizes up to which a program sets aside room for a dense factor, or else a banded one, in case PCG is too weak.
 _DENSE_UNKNOWNS, _DENSE_ROWS = 3000, 8_000_000
 _BAND_GROUPS, _BAND_ROWS = 10_000, 2_000_000
+# Up to this many rows, float64 input is solved in float64, since float32 would save next to nothing.
+FLOAT64_ROWS = 10_000
+# A factor is wide if a row has more residuals, more unknowns or more Jacobian entries than these.
+_NARROW_RESIDUALS, _NARROW_UNKNOWNS, _NARROW_ENTRIES = 12, 32, 200
 
 
 @pytree
@@ -37,83 +52,168 @@ class Plan:
     split: Split | None = None
 
 
-def _layout(problem: Problem, factor: Factor) -> Layout | None:
-    if factor.groups is None or not factor.groups.size:
-        return None
-    return arrange(factor.groups, group_count(problem, factor))
+def layout_of(problem: Problem, factor: Factor) -> Layout | None:
+    return (
+        None if factor.groups is None or not factor.groups.size else arrange(factor.groups, problem.group_count(factor))
+    )
 
 
 def lay_out(problem: Problem) -> tuple[Layout | None, ...]:
-    """Lays out the factors whose groups are concrete. `complete` does the others."""
-    return tuple(None if is_traced(f.groups) else _layout(problem, f) for f in problem.factors)
-
-
-def complete(problem: Problem, plan: Plan) -> tuple[Layout | None, ...]:
-    return tuple(layout or _layout(problem, factor) for factor, layout in zip(problem.factors, plan.layouts))
+    """Lays out the factors whose groups are concrete. The others are laid out inside the program."""
+    return tuple(None if is_traced(f.groups) else layout_of(problem, f) for f in problem.factors)
 
 
 def has_traced_indices(problem: Problem) -> bool:
     return is_traced([(factor.slots, factor.groups) for factor in problem.factors])
 
 
+def wide_size(problem: Problem, factor: Factor) -> int:
+    """About the numbers that a row of a wide factor computes, or 0 for a narrow one."""
+    with renewing_constants():
+        residuals = jax.eval_shape(lambda *x: factor.residual(*x), *row_arguments(problem, factor)).size
+    unknowns = sum(problem.variables[slot.variable].width for slot in factor.slots)
+    narrow = residuals <= _NARROW_RESIDUALS and unknowns <= _NARROW_UNKNOWNS and residuals * unknowns <= _NARROW_ENTRIES
+    return 0 if narrow else (residuals + unknowns) * (unknowns + 1)
+
+
 def analyze(problem: Problem, linear_solver: str = "auto", devices: Devices | None = None, long: bool = False) -> Plan:
-    traced, split = has_traced_indices(problem), None
-    whole = layouts = lay_out(problem)
+    traced, layouts, split, structure = has_traced_indices(problem), lay_out(problem), None, None
     if devices is not None:
         if traced:
             raise ValueError(
                 "with traced indices, `devices` needs plan=jaxba.plan(model, devices=...), made outside jit"
             )
         split = Split.of(problem, mesh_of(devices))
-        layouts = split.layouts(problem, whole)
-    long, structure = long or any(_is_long(problem, factor) for factor in problem.factors), None
+        layouts = split.layouts(problem, layouts)
+    long = long or any(_is_long(problem, factor) for factor in problem.factors)
     worthwhile = linear_solver == "auto" and long and not _dense_is_cheap(problem, 1)
     if not traced and (worthwhile or linear_solver == "sparse"):
         most_time = 1e9 + _SPARSE_TIME * row_count(problem) * (1 if problem.eliminated else 20)
-        whole = split.joined(layouts) if split else whole
-        structure = sparse.analyze(problem, whole, most_time if worthwhile else np.inf)
-        structure = split.structure(structure, whole) if split and structure else structure
+        rows = split.coupled_rows(problem, layouts) if split else sparse.coupled_rows(problem, layouts)
+        structure = sparse.analyze(problem, rows, most_time if worthwhile else np.inf)
+        structure = split.structure(structure, rows.place_count) if split and structure else structure
     return Plan(layouts, structure, long, split)
 
 
-def stronger_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
+def strengthened(problem: Problem, plan: Plan) -> Plan:
+    """The plan for a concrete problem that has proved ill-conditioned.
+
+    A small one is left to the dense solver, whose program also serves other graphs of its size.
+    """
+    if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
+        return dataclasses.replace(plan, long=True)
+    return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)
+
+
+def choose_stages(
+    problem: Problem, plan: Plan, options: Options, resume: Result[Values] | None, eager: bool
+) -> tuple[Settings, ...]:
+    """If nothing is traced (`eager`), the next stage. Otherwise all stages that may be needed."""
+    solver = _choose_linear_solver(problem, plan, options.linear_solver)
+    dtype, widest = _choose_precisions(problem, plan, options, resume, eager)
+    implicit = isinstance(options.gradient, Implicit)
+    may_widen = implicit and dtype != widest
+    may_strengthen = implicit and options.linear_solver == "auto" and solver.kind == "pcg"
+    fits = solver.structure.checksum == sparse.checksum(problem) if solver.structure else np.True_
+    capacity, stiff = max(128, 1 << options.max_iterations.bit_length()), plan.long and not problem.eliminated
+
+    def stage(dtype: str, solver: LinearSolver, *may: bool) -> Settings:
+        method = options.method or LevenbergMarquardt(_LONG_DAMPING if plan.long else LevenbergMarquardt.damping)
+        numbers = method, options.tolerance
+        method, tolerance = jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x, dtype), numbers)
+        control = Control.initial(method.damping, dtype, stiff, plan.long)
+        control = control.after(resume.control) if resume else control
+        limits = tolerance, np.int32(options.max_iterations)
+        return Settings(method, control, *limits, solver, fits, dtype, capacity, stiff, *map(np.bool_, may))
+
+    if eager and (may_widen or not plan.long or not may_strengthen):
+        return (stage(dtype, solver, may_widen, may_strengthen),)
+    stronger = _choose_fallback_solver(problem, plan) if may_strengthen else None
+    last = stage(widest if may_widen else dtype, dataclasses.replace(solver, stronger=stronger))
+    return (stage(dtype, solver, True), last) if may_widen else (last,)
+
+
+def scoring_precision(options: Options, eager: bool) -> str:
+    """The least precision in which the cost of what is returned is measured."""
+    return "float64" if supports_float64() and (eager or options.precision != "float32") else "float32"
+
+
+def _choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolver:
+    if kind == "auto":
+        kind = "sparse" if plan.structure else "dense" if _dense_is_cheap(problem, 200 if plan.long else 1) else "pcg"
+    if kind == "sparse" and not plan.structure:
+        raise ValueError(
+            'the sparse solver needs concrete indices or jaxba.plan(model, linear_solver="sparse"), '
+            "and something besides points to solve for"
+        )
+    return LinearSolver(kind, plan.structure if kind == "sparse" else None)
+
+
+def _choose_fallback_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
     """What PCG can fall back on in a program that knows no more of the graph than its sizes."""
     if reduced_unknowns(problem) <= _DENSE_UNKNOWNS and row_count(problem) <= _DENSE_ROWS:
         return LinearSolver("dense")
-    coupling = [f for f in problem.factors if f.slots[1:] and any(s.variable == problem.eliminated for s in f.slots)]
+    coupling = [factor for factor in problem.factors if sparse.couples(problem, factor)]
     if len(coupling) != 1 or plan.split or not problem.variables[str(problem.eliminated)].width:
         return None
-    factor, most_rows = coupling[0], _BAND_ROWS * (4 if coupling[0].grid else 1)
-    if not (factor.grid or factor.groups is not None) or not 0 < math.prod(factor.row_shape) <= most_rows:
-        return None
-    fits = group_count(problem, factor) <= _BAND_GROUPS and len({s.variable for s in factor.slots}) == len(factor.slots)
-    band = sparse.analyze(problem, (None,) * len(problem.factors), guess=True) if fits else None
-    return LinearSolver("sparse", band) if band else None
+    factor = coupling[0]
+    fits = math.prod(factor.row_shape) <= _BAND_ROWS * (4 if factor.grid else 1)
+    fits &= (factor.grid or factor.groups is not None) and problem.group_count(factor) <= _BAND_GROUPS
+    fits &= len({slot.variable for slot in factor.slots}) == len(factor.slots)
+    return LinearSolver("sparse", band) if fits and (band := sparse.analyze(problem, None)) else None
+
+
+def _choose_precisions(
+    problem: Problem, plan: Plan, options: Options, resume: Result[Values] | None, eager: bool
+) -> tuple[str, str]:
+    """The one to start in, and the widest to go on in."""
+    implicit = isinstance(options.gradient, Implicit)
+    has_float64 = eager or has_x64() or implicit
+    if options.precision == "float64" and not has_float64:
+        raise ValueError(
+            'unrolled steps in float64 under jit, grad or vmap need jax.config.update("jax_enable_x64", True)'
+        )
+    if options.precision != "auto":
+        return options.precision, options.precision
+    if not has_float64 or not supports_float64():
+        return "float32", "float32"
+    rows = row_count(problem)
+    given_float64 = any(x.dtype == np.float64 for x in problem.values.values()) and (has_x64() or eager)
+    tight = not is_traced(options.tolerance) and options.tolerance < 1e-7
+    worthwhile = given_float64 and (tight or rows <= FLOAT64_ROWS)
+    worthwhile |= implicit and (tight or (not eager and rows <= tuning().float64_rows))
+    needed = plan.long or any(factor.prior for factor in problem.factors)
+    if resume:  # under a trace, the stage that it ended in is not known
+        needed |= not eager or bool(resume.control.needs_float64 | resume.could_improve)
+    return "float64" if worthwhile or needed else "float32", "float64"
 
 
 def _is_long(problem: Problem, factor: Factor) -> bool:
-    shared = [slot.index for slot in factor.slots if problem.variables[slot.variable].eliminate]
+    shared = problem.eliminated_slot(factor)
     if not problem.eliminated:  # a graph of edges between values of one kind, as a pose graph is
         return len({slot.variable for slot in factor.slots}) < len(factor.slots)
     if factor.groups is None or not shared or is_traced(factor.groups, shared) or not factor.groups.size:
         return False
     if not problem.variables[problem.eliminated].width:  # fixed points tie no groups together
         return False
-    groups, values = np.asarray(factor.groups), np.asarray(shared[0])
-    count = group_count(problem, factor)
-    return count > 2 * _LONG and _hops(groups, values, count, len(problem.variables[problem.eliminated])) > _LONG
+    groups, values = np.asarray(factor.groups), np.asarray(shared.index)
+    count = problem.group_count(factor)
+    return (
+        count > 2 * _LONG_HOPS and _hops(groups, values, count, len(problem.variables[problem.eliminated])) > _LONG_HOPS
+    )
 
 
 def _hops(groups: Int[Array, "rows"], values: Int[Array, "rows"], group_count: int, value_count: int) -> int:
+    """The depth of a breadth-first search from the first group, as far as `_LONG_HOPS` + 1."""
     reached, seen = np.zeros(group_count, bool), np.zeros(value_count, bool)
     reached.put(groups[0], True, mode="clip")
-    for hops in range(_LONG + 1):
+    for hops in range(_LONG_HOPS + 1):
         before = reached.sum()
         seen.put(values.compress(reached.take(groups, mode="clip")), True, mode="clip")
         reached.put(groups.compress(seen.take(values, mode="clip")), True, mode="clip")
         if reached.sum() in (before, group_count):
             return hops
-    return _LONG + 1
+    return _LONG_HOPS + 1
 
 
 def row_count(problem: Problem) -> int:
@@ -130,19 +230,3 @@ def _dense_is_cheap(problem: Problem, allowance: float) -> bool:
     eliminated = sum(len(v) * v.width for v in problem.variables.values() if v.eliminate)
     affordable = allowance * (1e8 + tuning().dense_flops_per_row * row_count(problem))
     return reduced <= 10_000 and reduced**2 * (eliminated + reduced / 6) <= affordable
-
-
-def choose_linear_solver(problem: Problem, plan: Plan) -> str:
-    if plan.structure:
-        return "sparse"
-    return "dense" if _dense_is_cheap(problem, 200 if plan.long else 1) else "pcg"
-
-
-def strengthened(problem: Problem, plan: Plan) -> Plan:
-    """The plan for a concrete problem that has proved ill-conditioned.
-
-    A small one is left to the dense solver, whose program also serves other graphs of its size.
-    """
-    if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
-        return dataclasses.replace(plan, long=True)
-    return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)

@@ -1,6 +1,7 @@
 """Variables and factors: what a least-squares problem is made of."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Float, Int, PyTree
 
 from jaxba.arrays import Array, namespace, pytree, renewing_constants, static, where
 from jaxba.geometry.losses import Loss
-from jaxba.solver.manifolds import EUCLIDEAN, Manifold
+from jaxba.solver.manifolds import EUCLIDEAN, Anchors, Manifold, Values
 
 
 @pytree
@@ -25,7 +26,9 @@ class Variable:
         fixed: The values to hold, `[n]`. Where a step has the value's shape, `[n, dof]` holds single numbers.
         eliminate: Whether the Schur complement removes these unknowns. Set it on the numerous, small kind: points.
         axes: The axes of the step to solve for; all by default. The others cost nothing, and `()` holds everything.
-        anchors: For eliminated 3D points: a pose that sees each one, or -1. Steps are then taken relative to it.
+        role: A `Role`: what the values are in the world. Variables with roles get the gauge rule and the steps of the
+            built-in models. Without one, they are solved as they are given.
+        anchors: What the steps of an eliminated variable are relative to. `Role.POINT` fills it in.
     """
 
     values: Float[Array, "n ..."]
@@ -33,7 +36,8 @@ class Variable:
     fixed: Bool[Array, "n ..."] | None = None
     eliminate: bool = static(default=False)
     axes: tuple[int, ...] | None = static(default=None)
-    anchors: "Slot | None" = None
+    anchors: Anchors | None = None
+    role: enum.Enum | None = static(default=None)
 
     def __len__(self) -> int:
         return self.values.shape[0]
@@ -66,6 +70,17 @@ class Variable:
         fixed = jnp.zeros(len(self), bool) if self.fixed is None else self.fixed
         return ~self.select_axes(jnp.broadcast_to(fixed if fixed.ndim == 2 else fixed[:, None], (len(self), self.dof)))
 
+    def held(self) -> Bool[Array, "n dof"]:
+        """The axes that `fixed` or `axes` keep still."""
+        return ~self.spread_axes(self.unfixed())
+
+    def holding(self, more: Bool[Array, "n ..."]) -> "Variable":
+        """The variable with more values, or more axes of them, fixed."""
+        if self.fixed is None:
+            return dataclasses.replace(self, fixed=more)
+        narrow, wide = sorted((self.fixed, more), key=np.ndim)
+        return dataclasses.replace(self, fixed=where(narrow, True, wide))
+
     def magnitudes(self, values: Float[Array, "n ..."]) -> Float[Array, "n width"]:
         if self.anchors or not self.manifold.magnitude:
             return jnp.ones((len(self), self.width), values.dtype)
@@ -79,6 +94,9 @@ class Variable:
         with renewing_constants():
             moved = jax.jit(self.manifold.retract)(value, step if self.manifold.dof else step.reshape(value.shape))
         return moved.astype(value.dtype)
+
+    def retract(self, values: Array, steps: Float[Array, "n width"]) -> Array:
+        return jax.vmap(self.retract_one)(values, steps)
 
     def choose(self, free: Bool[Array, "n width"], moved: Array, held: Array) -> Array:
         """Takes from `moved` the values, or the single numbers, that have a free axis."""
@@ -123,6 +141,11 @@ class Factor:
         prior: Whether it is a prior. Such rows stay out of `rms_error`, and make "auto" solve in float64, because they
             hold directions that the other rows leave all but free.
         trusted: `[rows]`. The robust loss does not apply to a true row.
+        measures: A `Measures`: what the residual says about the world. If it is None, the gauge rule finds that out
+            from the residual's derivatives.
+        has_length: `[rows]`. With `Measures.LENGTH`, the rows that do measure one. By default all do.
+        initializer: `initializer(problem, solve_linear)` proposes starting values, which the solve takes if they cost
+            less. It gets a `Problem` of this factor alone, and a function that minimises linear ones on the same slots.
     """
 
     residual: Callable[..., Array] = static()
@@ -138,12 +161,31 @@ class Factor:
     depth: Callable[..., Array] | None = static(default=None)
     prior: bool = static(default=False)
     trusted: Bool[Array, "*rows"] | None = None
+    measures: enum.Enum | None = static(default=None)
+    has_length: Bool[Array, "*rows"] | None = None
+    initializer: Callable[..., Values] | None = static(default=None)
+
+    @property
+    def per_row(self) -> dict[str, Any]:
+        """The fields that have an entry for each row, apart from the slots."""
+        names = "data", "weights", "information", "mask", "trusted", "has_length", "groups"
+        return {name: getattr(self, name) for name in names}
 
     @property
     def row_shape(self) -> tuple[int, ...]:
         if self.grid:
             return jax.tree.leaves((self.data, self.weights, self.mask))[0].shape[:2]
         return (self.slots[0].index if self.groups is None else self.groups).shape
+
+    def unmasked(self) -> Bool[Array, "*rows"]:
+        return namespace(self).ones(self.row_shape, bool) if self.mask is None else self.mask
+
+    def active(self) -> Bool[Array, "*rows"]:
+        """The rows that can pull on their variables."""
+        active = self.unmasked() if self.weights is None else self.unmasked() & (self.weights > 0)
+        if self.information is None:
+            return active
+        return active & (self.information != 0).any(tuple(range(active.ndim, self.information.ndim)))
 
 
 @pytree
@@ -160,35 +202,23 @@ class Problem:
 
     @property
     def eliminated(self) -> str | None:
-        return eliminated_name(self.variables)
+        return next((name for name, variable in self.variables.items() if variable.eliminate), None)
 
-    def with_values(self, values: dict[str, Array]) -> "Problem":
+    def with_values(self, values: Values) -> "Problem":
+        """A copy with the values of these variables replaced."""
         return dataclasses.replace(self, variables=with_values(self.variables, values))
 
+    def eliminated_slot(self, factor: Factor) -> Slot | None:
+        return next((slot for slot in factor.slots if slot.variable == self.eliminated), None)
 
-def group_count(problem: Problem, factor: Factor) -> int:
-    return next(slot.index.shape[0] for slot in factor.slots if not problem.variables[slot.variable].eliminate)
-
-
-def eliminated_name(variables: dict[str, Variable]) -> str | None:
-    return next((name for name, variable in variables.items() if variable.eliminate), None)
+    def group_count(self, factor: Factor) -> int:
+        return next(len(slot.index) for slot in factor.slots if slot.variable != self.eliminated)
 
 
-def with_values(variables: dict[str, Variable], values: dict[str, Any]) -> dict[str, Variable]:
-    return {name: dataclasses.replace(variable, values=values[name]) for name, variable in variables.items()}
+def with_values(variables: dict[str, Variable], values: Values) -> dict[str, Variable]:
+    return variables | {name: dataclasses.replace(variables[name], values=x) for name, x in values.items()}
 
 
-def is_semidefinite(information: Array, row_axes: int) -> Bool[Array, "*rows"]:
-    """Tries to factor information, whose row axes come last. It allows for entries rounded to four digits."""
-    if information.ndim == row_axes + 1:
-        return (information >= 0).all(0)
-    xp, size = namespace(information), len(information)
-    margin = np.where(np.eye(size), 1.0005, 1).astype(np.result_type(information.dtype, np.float32))
-    rest = (information + information.swapaxes(0, 1)) / 2 * margin[(..., *[None] * row_axes)]
-    sound = xp.ones(information.shape[2:], bool)
-    with np.errstate(all="ignore"):
-        for _ in range(size):
-            pivot, column = rest[0, 0], rest[1:, 0]
-            sound &= (pivot > 0) | ((pivot == 0) & (column == 0).all(0))
-            rest = rest[1:, 1:] - column[None] * (column / xp.where(pivot > 0, pivot, 1)[None])[:, None]
-    return sound
+def projected(variables: dict[str, Variable], values: Values) -> Values:
+    """The values, exactly on their manifolds."""
+    return {name: project(x) if (project := variables[name].manifold.project) else x for name, x in values.items()}

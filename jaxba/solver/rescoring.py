@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +10,18 @@ from jax import lax
 
 from jaxba.arrays import Array, cast_floats, in_precision, where, with_value
 from jaxba.solver.factors.cost import evaluate
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.rounding import fits_exactly
+from jaxba.solver.manifolds import Values
+from jaxba.solver.problem import projected
 from jaxba.solver.result import Result, Status
 
-Projection = Callable[[Values], Values]
-
 # If rounding the solution adds more than this share to its cost, it cannot be called converged.
-_SPOILT = 1e-3
+_MOST_ADDED = 1e-3
 
 
 def _scores(
-    problem: TiledProblem, solution: Values, claimed: Array, projected: Projection, precision: str, rounding: float
+    problem: TiledProblem, solution: Values, claimed: Array, precision: str, rounding: float
 ) -> tuple[Array, Array]:
     """Rows of (cost, RMS error, behind) for the start and the solution, and whether the solution is no worse."""
     problem, solution, claimed = cast_floats((problem, solution, claimed), precision)
@@ -34,7 +33,7 @@ def _scores(
     def score(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         row, scores = carry
         values = jax.tree.map(functools.partial(jnp.where, row == 0), problem.values, solution)
-        found = evaluate(problem, jax.tree.map(as_read, values, projected(values)))
+        found = evaluate(problem, jax.tree.map(as_read, values, projected(problem.variables, values)))
         return row - 1, scores.at[row].set(jnp.stack([found.cost, found.rms_error, found.behind]))
 
     def in_doubt(carry: tuple[Array, Array]) -> Array:
@@ -47,27 +46,23 @@ def _scores(
     return scores, scores[1, 0] <= scores[0, 0]
 
 
-def rescored(
-    problem: TiledProblem, result: Result[Values], projected: Projection, precision: str, guarded: bool
-) -> Result[Values]:
+def rescored(problem: TiledProblem, result: Result[Values], precision: str, guarded: bool) -> Result[Values]:
     """`problem` holds the start, in the caller's frame. If `guarded`, a solution that costs more gives way to it."""
     claimed = jnp.array([[result.initial_cost, result.initial_rms_error, 0], [result.cost, result.rms_error, 0]])
     arguments = lax.stop_gradient((problem, result.solution, claimed))
     rounding = 8 * max(float(jnp.finfo(x.dtype).eps) for x in result.solution.values())
-    scores, improved = in_precision(
-        precision, _scores, *arguments, projected=projected, precision=precision, rounding=rounding
-    )
+    scores, improved = in_precision(precision, _scores, *arguments, precision=precision, rounding=rounding)
     (costs, rms_errors, behind), reverts = scores.T, guarded & ~improved & result.usable
     cost, rms_error, behind = (jnp.where(reverts, x[0], x[1]) for x in (costs, rms_errors, behind))
     solution = jax.tree.map(
         lambda x, given: with_value(x, jnp.where(reverts, given.astype(x.dtype), x)), result.solution, problem.values
     )
     exact = lax.cond(
-        spoilt := result.converged & ~(cost <= (1 + _SPOILT) * lax.stop_gradient(result.cost)),
+        degraded := result.converged & ~(cost <= (1 + _MOST_ADDED) * lax.stop_gradient(result.cost)),
         lambda: fits_exactly(arguments[0], cost),
         lambda: False,
     )
-    status = jnp.where(spoilt & ~exact, int(Status.PRECISION_LIMIT), result.status_code)
+    status = jnp.where(degraded & ~exact, int(Status.PRECISION_LIMIT), result.status_code)
 
     path, steps = result.history.cost.astype(cost.dtype), jnp.arange(len(result.history.cost))
     path = jnp.clip(path, cost, costs[0]) if guarded else path

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, is_traced, namespace, pytree, static
-from jaxba.solver.lm.damping import Control
 
 Model = TypeVar("Model")
+
+FUTILE_STEPS = 3
 
 
 class Status(enum.IntEnum):
@@ -72,6 +73,49 @@ class History:
 
 
 @pytree
+class Control:
+    """What the loop remembers besides the values. A resumed solve goes on from it."""
+
+    damping: Float[Array, ""]
+    least_damping: Float[Array, ""]  # enough to keep the reduced matrix positive along a free gauge
+    shrink_factor: Float[Array, ""]  # multiplies the damping after a good step
+    rejections: Int[Array, ""]  # in a row
+    predicted: Float[Array, ""]  # the decrease that the last step promised
+    futile_steps: Int[Array, ""]  # steps too small to measure, and no smaller than the one before
+    begun: Bool[Array, ""]  # a step has been tried
+    in_float64: Bool[Array, ""]
+    ill_conditioned: Bool[Array, ""]  # a step has run along a direction of very little curvature
+
+    @classmethod
+    def initial(cls, damping: Float[Array, ""], dtype: str, stiff: bool, ill_conditioned: bool) -> "Control":
+        """A `stiff` problem, whose weights may differ by many orders, starts with as little floor as float64 allows."""
+        number, zero = np.dtype(dtype).type, np.int32(0)
+        least = number((1e-14 if stiff else 1e-11) if dtype == "float64" else 5e-7)
+        flags = np.False_, np.bool_(dtype == "float64"), np.bool_(ill_conditioned)
+        return cls(damping, least, number(1 / 3), zero, number(np.inf), zero, *flags)
+
+    def after(self, earlier: "Control") -> "Control":
+        """Goes on from `earlier`. What rounding needed in another precision says nothing about this one."""
+        xp, same = namespace(self, earlier), self.in_float64 == earlier.in_float64
+        kept = jax.tree.map(lambda new, old: xp.where(same, old, new).astype(new.dtype), self, earlier)
+        return dataclasses.replace(
+            kept,
+            damping=xp.where(same, earlier.damping, xp.minimum(earlier.damping, 1)).astype(self.damping.dtype),
+            begun=earlier.begun,
+            ill_conditioned=self.ill_conditioned | earlier.ill_conditioned,
+        )
+
+    @property
+    def at_limit(self) -> Bool[Array, ""]:
+        """Whether steps have stopped getting smaller, at a size that rounding hides."""
+        return self.futile_steps >= FUTILE_STEPS
+
+    @property
+    def needs_float64(self) -> Bool[Array, ""]:
+        return self.in_float64 | self.ill_conditioned | self.at_limit
+
+
+@pytree
 class Result(Generic[Model]):
     """The outcome of `solve`. Under `vmap`, every array has the batch's axes first.
 
@@ -120,6 +164,11 @@ class Result(Generic[Model]):
     def usable(self) -> Bool[Array, ""]:
         """Whether the solver ran. If not, `solution` is the input."""
         return self.status_code != int(Status.INVALID_INPUT)
+
+    @property
+    def could_improve(self) -> Bool[Array, ""]:
+        """Whether more precision or a stronger linear solver could get further."""
+        return (self.status_code == int(Status.PRECISION_LIMIT)) | (self.status_code == int(Status.STALLED))
 
     def __str__(self) -> str:
         status = self.status

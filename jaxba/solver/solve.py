@@ -1,7 +1,9 @@
-"""From a problem and the caller's options to a result: everything around the loop."""
+"""From a problem and the caller's options to a result: runs one compiled stage after another, on the host."""
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,125 +11,109 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxba.arrays import Array, has_x64, is_traced, namespace, renewed
-from jaxba.geometry.losses import Loss
 from jaxba.solver import plan as planning
+from jaxba.solver.backend import COMPILER_OPTIONS
 from jaxba.solver.devices.memory import check_fits
-from jaxba.solver.devices.split import Devices, mesh_of
-from jaxba.solver.factors.tiles import Values
-from jaxba.solver.job import Frame, compiled, solve_split, solve_whole
-from jaxba.solver.linear.solvers import LINEAR_SOLVERS
-from jaxba.solver.lm.damping import FUTILE_STEPS
-from jaxba.solver.lm.stages import wants_more
-from jaxba.solver.lm.step import Settings
-from jaxba.solver.options import Implicit, Method, Unrolled
+from jaxba.solver.devices.split import Devices, Split, mesh_of
+from jaxba.solver.job import Job
+from jaxba.solver.manifolds import Values
+from jaxba.solver.options import Options, Unrolled
 from jaxba.solver.problem import Problem
-from jaxba.solver.request import Request
-from jaxba.solver.result import Result, Status, continued
+from jaxba.solver.result import FUTILE_STEPS, Result, Status, continued
+
+# What is compiled: a function that takes a job through its steps.
+Program = Callable[[Job], Result[Values]]
 
 # From this many rows on, the memory is checked first.
 _LARGE = 500_000
 
 
 @jax.jit
-def _nothing() -> Array:
+def _probe() -> Array:
+    """Gives a tracer inside `jit`, even where all arguments of the solve are concrete."""
     return jnp.zeros(())
 
 
-def run(
+def solve_problem(
+    program: Program,
     problem: Problem,
-    frame: Frame,
-    *,
-    loss: Loss,
-    max_iterations: int,
-    tolerance: Array,
-    method: Method | None,
-    gradient: Implicit | Unrolled,
-    linear_solver: str,
-    precision: str,
+    options: Options,
     plan: planning.Plan | None,
     resume: Result[Values] | None,
     devices: Devices | None,
 ) -> Result[Values]:
-    if linear_solver not in ("auto", *LINEAR_SOLVERS):
-        raise ValueError(f"linear_solver must be one of auto, {', '.join(LINEAR_SOLVERS)}; got {linear_solver!r}")
-    if precision not in ("auto", "float32", "float64"):
-        raise ValueError(f"precision must be one of auto, float32, float64; got {precision!r}")
-    if isinstance(gradient, Unrolled):
-        max_iterations = gradient.steps
     if plan and devices is not None and (not plan.split or plan.split.mesh != mesh_of(devices)):
         raise ValueError("the plan is for other devices; make it with jaxba.plan(model, devices=...)")
-    plan = plan or planning.analyze(problem, linear_solver, devices)
-    if plan.split and method and np.size(method.point_damping) > 1:
+    plan = plan or planning.analyze(problem, options.linear_solver, devices)
+    if plan.split and options.method and np.size(options.method.point_damping) > 1:
         raise ValueError("over several devices, point_damping must be one number")
-    if linear_solver == "sparse" and not plan.structure:
-        raise ValueError(
-            'the sparse solver needs concrete indices, or jaxba.plan(model, linear_solver="sparse"); '
-            "something besides points to solve for; and one factor at most that ties points to the rest, "
-            "which over several devices must be a list of observations"
-        )
-    eager = not is_traced(problem, loss, tolerance, method, resume, _nothing())
-    request = Request(tolerance, method, gradient, linear_solver, precision, eager)
+    eager = not is_traced(problem, vars(options), resume, _probe())
+    limit = options.gradient.steps if isinstance(options.gradient, Unrolled) else options.max_iterations
 
     # Outside a trace, a stronger stage is compiled only when it is reached.
-    result, remaining, earlier = None, max_iterations, resume
+    result, remaining, earlier = None, limit, resume
     while True:
-        if eager and earlier and earlier.control.ill_conditioned and not plan.long and linear_solver == "auto":
+        if eager and earlier and earlier.control.ill_conditioned and not plan.long and options.linear_solver == "auto":
             plan = planning.strengthened(problem, plan)
-        stages = request.stages(problem, plan, remaining, earlier)
-        earlier = _run_stages(
-            problem, earlier.solution if earlier else problem.values, plan, loss, frame, request, stages
-        )
+        options = dataclasses.replace(options, max_iterations=remaining)
+        stages = planning.choose_stages(problem, plan, options, earlier, eager)
+        start, scoring = earlier.solution if earlier else problem.values, planning.scoring_precision(options, eager)
+        job = Job(problem, start, plan.layouts, options.loss, stages, options.gradient, scoring)
+        earlier = _run(program, job, plan.split, options, eager)
         result = continued(result, earlier) if result else earlier
         stage, control = stages[-1], earlier.control
-        if not (
-            eager and wants_more(earlier) and (stage.may_widen or (stage.may_strengthen and control.ill_conditioned))
-        ):
+        has_next_stage = eager and (stage.may_widen or (stage.may_strengthen and control.ill_conditioned))
+        if not (has_next_stage and earlier.could_improve):
             break
         if not (remaining := remaining - int(earlier.iterations)):  # a resumed solve takes the next stage
             control = dataclasses.replace(control, futile_steps=np.int32(FUTILE_STEPS * stage.may_widen))
             result = dataclasses.replace(result, status_code=np.int32(Status.MAX_ITERATIONS), control=control)
             break
-    result = dataclasses.replace(result, history=jax.tree.map(lambda x: x[: max_iterations + 1], result.history))
+    result = dataclasses.replace(result, history=jax.tree.map(lambda x: x[: limit + 1], result.history))
     return continued(resume, result) if resume else result
 
 
-def _run_stages(
-    problem: Problem,
-    start: Values,
-    plan: planning.Plan,
-    loss: Loss,
-    frame: Frame,
-    request: Request,
-    stages: tuple[Settings, ...],
-) -> Result[Values]:
-    eager, unrolled = request.eager, isinstance(request.gradient, Unrolled)
+def _run(program: Program, job: Job, split: Split | None, options: Options, eager: bool) -> Result[Values]:
     # Outside a trace, float64 needs no setting from the caller.
-    throughout = stages[-1].precision == "float64" and (request.precision == "float64" or unrolled)
-    needs_x64 = eager and (throughout or any(x.dtype == np.float64 for x in problem.values.values()))
-    arguments = problem, start, plan, (loss, stages, request.gradient)
+    unrolled, last = isinstance(job.gradient, Unrolled), job.stages[-1]
+    throughout = last.precision == "float64" and (options.precision == "float64" or unrolled)
+    needs_x64 = eager and (throughout or any(x.dtype == np.float64 for x in job.problem.values.values()))
     with jax.enable_x64(True) if needs_x64 else contextlib.nullcontext():
-        result = _launch(*renewed(arguments), eager, frame=frame, scored_in=request.scored_in)
+        result = _launch(program, *renewed((job, split)), eager)
 
     device = next(iter(result.cost.devices())).device_kind if eager else jax.devices()[0].device_kind
-    if eager and (namespace(problem) is np or (needs_x64 and not has_x64())):
+    if eager and (namespace(job.problem) is np or (needs_x64 and not has_x64())):
         result = jax.tree.map(lambda x: np.array(x)[()], result)
-    solver, precisions = stages[-1].linear_solver, [stage.precision for stage in stages]
-    kinds = [solver.kind, *([solver.stronger.kind] if solver.stronger else [])]
+    kinds = [solver.kind for solver in (last.linear_solver, last.linear_solver.stronger) if solver]
+    precisions = [stage.precision for stage in job.stages]
     kind, precision = (x[0] + "".join(f" (or {other} if needed)" for other in x[1:]) for x in (kinds, precisions))
     return dataclasses.replace(result, linear_solver=kind, precision=precision, device=device)
 
 
-def _launch(
-    problem: Problem, start: Values, plan: planning.Plan, options: tuple[Any, ...], eager: bool, **statics: Any
-) -> Result[Values]:
-    program, arguments = compiled(solve_whole, eager), (problem, start, planning.Plan(plan.layouts), *options)
-    if split := plan.split:
-        name = str(problem.eliminated)
-        arguments = split.problem(problem), start | {name: split.deal(start[name])}, *arguments[2:]
-        program, arguments = compiled(solve_split, eager), (dataclasses.replace(split, rows=()), *arguments)
-        arguments = split.placed(arguments) if eager else arguments
-    if eager and planning.row_count(problem) >= _LARGE:
-        executable = program.lower(*arguments, **statics).compile()
-        devices = jax.tree.leaves(executable.output_shardings)[0].addressable_devices
-        check_fits(executable, list(devices), arguments)
-    return program(*arguments, **statics)
+def _launch(program: Program, job: Job, split: Split | None, eager: bool) -> Result[Values]:
+    large, compiled = planning.row_count(job.problem) >= _LARGE, _compiled(program, eager)
+    if split:
+        name = str(job.problem.eliminated)
+        start = job.start | {name: split.deal(job.start[name])}
+        job = dataclasses.replace(job, problem=split.problem(job.problem), start=start)
+        job, split = split.placed(job) if eager else job, dataclasses.replace(split, rows=())
+    if eager and large:
+        executable = compiled.lower(job, split).compile()
+        check_fits(executable, list(jax.tree.leaves(executable.output_shardings)[0].addressable_devices), job)
+    return compiled(job, split)
+
+
+@functools.cache
+def _compiled(program: Program, outermost: bool) -> Any:
+    def solve(job: Job, split: Split | None) -> Result[Values]:
+        if not split:
+            return program(job)
+
+        def solve_share(share: Job) -> Result[Values]:
+            result, name = _compiled(program, False)(share, None), share.problem.eliminated
+            return dataclasses.replace(result, solution=result.solution | {name: split.collect(result.solution[name])})
+
+        return split.on_devices(solve_share, job)
+
+    # JAX lets only the outermost `jit` take options.
+    return jax.jit(solve, compiler_options=COMPILER_OPTIONS if outermost else None)

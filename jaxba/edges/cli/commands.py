@@ -26,7 +26,7 @@ from jaxba.edges.report import write_report
 from jaxba.geometry.losses import LOSSES, Loss
 from jaxba.models import synthetic
 from jaxba.models.pose_graph.graph import PoseGraph
-from jaxba.models.scene.alignment import align_to_priors
+from jaxba.models.alignment import align_to_priors
 from jaxba.models.scene.scene import Scene
 from jaxba.models.workflows.diagnostics import diagnose
 from jaxba.models.workflows.outliers import FilteredResult, solve_and_filter

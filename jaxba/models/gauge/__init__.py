@@ -1,1 +1,1 @@
-"""The frame and the scale that measurements leave free, and the coordinates that a problem is solved in."""
+"""The gauge: the changes of frame and scale that leave a problem's cost as it is."""

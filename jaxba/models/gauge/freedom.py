@@ -1,93 +1,170 @@
-"""Finds what holds a problem's gauge: fixed values, priors, measured depths and rigs."""
+"""Measures which similarities of each part are free: those that change no fixed value and no residual.
 
-import dataclasses
+An infinitesimal similarity has seven numbers: a shift, a turn about the origin, and a growth of scale. Each fixed axis
+and each residual that depends on the frame gives one linear condition on them, and the freedom is the null space.
+"""
+
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array
-from jaxba.geometry import se3
-from jaxba.models.gauge.restore import Marks, Parts, Pins
-from jaxba.models.scene.priors import Grip
-from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import RowIndex, add_at, take
-from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, Values
+from jaxba.arrays import Array, max_at, outer, positive, pytree, where
+from jaxba.geometry import se3, so3
+from jaxba.geometry.similarity import Similarity
+from jaxba.models.gauge.parts import Parts, largest_read
+from jaxba.models.gauge.roles import Measures, Role, measures, moved, scene_names, slot_roles
+from jaxba.solver.backend import invert_small
+from jaxba.solver.problem import Factor, Problem
+from jaxba.solver.rows import Row, for_each_row, readers
+
+# The camera that each value or row belongs to, and its conditions. None is longer than 1.
+Conditions = tuple[Int[Array, "*n"], Float[Array, "*n k 7"]]
 
 
-def _grip(factor: TiledFactor) -> Grip:
-    return getattr(factor.residual, "grip", Grip.NOTHING)
+@pytree
+class Freedom:
+    shift: Float[Array, "parts 3 3"]  # projects onto the free directions
+    turn: Float[Array, "parts 3 3"]  # projects onto the free axes
+    scale: Bool[Array, "parts"]
+    compensation: Float[Array, "parts 3 4"] | None  # the shift that must go with a turn and a growth, as about a pivot
+
+    @property
+    def dimension(self) -> Float[Array, "parts"]:
+        return jnp.round(jnp.trace(self.shift + self.turn, 0, 1, 2)) + self.scale
 
 
-def with_places_shifted(problem: TiledProblem, offset: Float[Array, "3"]) -> TiledProblem:
-    def shifted(factor: TiledFactor) -> TiledFactor:
-        row = dataclasses.replace(factor.row, data=factor.row.data + offset[:, None, None])
-        return dataclasses.replace(factor, row=row)
+def frame_dependent(problem: Problem) -> list[Factor]:
+    """The factors that may depend on the world's frame."""
+    return [factor for factor in problem.factors if measures(problem, factor) not in (Measures.SHAPE, Measures.LENGTH)]
 
-    return dataclasses.replace(
-        problem, factors=tuple(shifted(f) if _grip(f) is Grip.PLACE else f for f in problem.factors)
+
+def informed_residual(factor: Factor, row: Row, values: list[Array]) -> Float[Array, "k"]:
+    """At most seven numbers that change if the residual does in a way that counts, however little it is weighted."""
+    residual = row.inform(row.call(factor.residual, values))
+    if row.information is not None:
+        residual /= positive(row.information if row.information.ndim == 1 else row.information.diagonal())
+    return (
+        residual
+        if len(residual) <= 7
+        else np.random.default_rng(0).normal(size=(7, len(residual))).astype(residual.dtype) @ residual
     )
 
 
-def follows_values(problem: TiledProblem) -> bool:
-    """Whether what is pinned moves during the solve, as the subject of a prior does."""
-    return any(_grip(factor) is Grip.PLACE for factor in problem.factors)
+def sensitivities(problem: Problem, factor: Factor, length: Float[Array, ""]) -> tuple[Array, Float[Array, "*rows"]]:
+    """Each row's conditions, `[*rows, k, 7]`, and what they were divided by: its response to moving one slot at a time.
+
+    A shift is measured in units of `length`, the size of the coordinates.
+    """
+
+    def of_row(row: Row, values: list[Array]) -> Any:
+        def residual(steps: list[Float[Array, "7"]]) -> Array:
+            similarities = [
+                Similarity(1 + x[6], np.eye(3, dtype=x.dtype) + so3.hat(x[3:6]), length * x[:3]) for x in steps
+            ]
+            return informed_residual(factor, row, list(map(moved, slot_roles(problem, factor), values, similarities)))
+
+        by_slot = jnp.stack(jax.jacrev(residual)([jnp.zeros(7, length.dtype)] * len(values)))
+        size = abs(jax.lax.stop_gradient(by_slot)).sum((0, 2)).max()
+        conditions = by_slot.sum(0) / positive(size)
+        return where(abs(conditions).max(1) > 100 * jnp.finfo(size.dtype).eps, conditions, 0), size
+
+    return for_each_row(problem, factor, of_row)
 
 
-def _tile_index(factor: TiledFactor, slot: int) -> Array:
-    index = factor.indices[slot]
-    return index.index[:, 0] if isinstance(index, RowIndex) else factor.to_tiles(index)
-
-
-def pins(problem: TiledProblem, values: Values, parts: Parts) -> Pins:
-    poses, count = problem.variables["poses"], len(problem.variables["poses"])
-    found = Pins(turns=None if poses.axes is None else jnp.ones(count, bool))
-    if poses.fixed is not None:
-        found = found.adding(
-            places=Marks(jnp.arange(count), poses.fixed, se3.center(values["poses"])), turns=poses.fixed
-        )
-
-    for factor in problem.factors:
-        grip, on_rig = _grip(factor), "rigs" in factor.names and not factor.prior
-        if grip is Grip.NOTHING and not on_rig:
+def _conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
+    for factor in frame_dependent(problem):
+        yield largest_read(problem, factor, parts.cameras), sensitivities(problem, factor, length)[0]
+    for name, variable in problem.variables.items():
+        if variable.role not in (Role.CAMERA, Role.POINT) or (variable.fixed is None and variable.axes is None):
             continue
-        index, active = _tile_index(factor, 0), factor.active()
-        images = take(parts.point_images, index) if factor.names[0] == "points" else index
-
-        def per_pose(rows: Bool[Array, "tiles rows"], images: Array = images) -> Bool[Array, "poses"]:
-            return collectives.anywhere(add_at(count, images, rows.sum(1)) > 0)
-
-        if on_rig:
-            sensors = take(_sized_sensors(problem, parts), _tile_index(factor, factor.names.index("rigs")))
-            found = found.adding(scales=per_pose(active & sensors[:, None]))
-        if grip is Grip.PLACE:
-            subjects = [take(values[name], _tile_index(factor, slot)) for slot, name in enumerate(factor.names)]
-            places = jax.vmap(factor.residual)(*subjects, jnp.zeros((len(index), 3), subjects[0].dtype))
-            found = found.adding(places=Marks(images, active[:, 0], places))
-        elif grip is Grip.DIRECTION:
-            found = found.adding(directions=Marks(images, active[:, 0], factor.row.data[3:, :, 0].T))
-        elif grip is Grip.ORIENTATION:
-            found = found.adding(turns=per_pose(active))
-        elif grip is Grip.SCALE:
-            measures = True if factor.prior else (factor.row.data[3::2] != 0).any(0)
-            found = found.adding(scales=per_pose(active & measures))
-    return found
+        values, is_camera = variable.values, variable.role is Role.CAMERA
+        places = (se3.center(values) if is_camera else values)[:, None]
+        axes = values[..., :3] if is_camera else jnp.broadcast_to(np.eye(3, dtype=values.dtype), (len(values), 3, 3))
+        rows = jnp.concatenate([length * axes, jnp.cross(places, axes), (places * axes).sum(2, keepdims=True)], 2)
+        rows /= length + abs(jax.lax.stop_gradient(places)).sum(2, keepdims=True)
+        rows = jnp.concatenate([jnp.pad(axes, ((0, 0), (0, 0), (3, 1))), rows], 1) if is_camera else rows
+        yield parts.cameras[name], where(variable.held(), rows, 0)
 
 
-def _sized_sensors(problem: TiledProblem, parts: Parts) -> Bool[Array, "sensors"]:
-    """The sensors whose offsets cannot be rescaled: fixed ones, and all if several parts would each want a scale."""
-    rigs = problem.variables["rigs"]
-    several = (parts.observed_images & (parts.of_images == np.arange(len(parts.of_images)))).sum() > 1
-    return (~rigs.unfixed().any(1) | several) & (rigs.values[..., 3] != 0).any(1)
+def _lengths(problem: Problem, parts: Parts) -> Iterator[tuple[Int[Array, "*n"], Bool[Array, "*n"]]]:
+    """The rows and values that set the scale and nothing else, beside their cameras."""
+    names = scene_names(problem)
+    for factor in problem.factors:
+        cameras = largest_read(problem, factor, {k: x for k, x in parts.cameras.items() if k != names.get(Role.MOUNT)})
+        if measures(problem, factor) is Measures.LENGTH:
+            yield cameras, factor.active() if factor.has_length is None else factor.has_length
+        for reader in (x for x in readers(problem, factor) if x.name == names.get(Role.MOUNT)):
+            # The offset of a mount cannot follow the scale if it is fixed, or if several parts would each want one.
+            mounts = problem.variables[reader.name]
+            rigid = mounts.held()[:, 3:].any(1) | (parts.leads.sum() > 1)
+            yield cameras, reader.read(rigid & (mounts.values[..., 3] != 0).any(1)) & factor.active()
+    if (name := names.get(Role.INVERSE_DEPTH)) and (
+        (depths := problem.variables[name]).fixed is not None or not depths.width
+    ):
+        yield parts.cameras[name], depths.held()[:, 0]
 
 
-def rig_scale(problem: TiledProblem, parts: Parts, scales: Float[Array, "parts"]) -> Float[Array, "sensors"]:
-    """The factor on each sensor's offset: that of a part which uses it. If there are several, it is 1 in all."""
-    factor = problem.factors[0]
-    found = jnp.zeros(len(problem.variables["rigs"]), scales.dtype)
-    if "rigs" in factor.names:
-        per_tile = jnp.where(factor.active().any(1), take(parts.to_images(scales), _tile_index(factor, 0)), 0)
-        found = found.at[_tile_index(factor, factor.names.index("rigs"))].max(per_tile)
-    found, users = collectives.total((found, (found > 0).astype(found.dtype)))
-    return jnp.where(users > 0, found / jnp.maximum(users, 1), 1)
+def _null_projector(gram: Float[Array, "parts 3 3"], noise: Float[Array, "parts"]) -> Float[Array, "parts 3 3"]:
+    """Takes out one direction of the range after another. Unlike eigenvectors, that has a derivative at any rank."""
+    floor = noise + 30 * jnp.finfo(gram.dtype).eps * jnp.trace(gram, 0, 1, 2)
+
+    def deflate(_: int, projector: Array) -> Array:
+        rest = so3.multiply(so3.multiply(projector, gram), projector)
+        diagonal = rest.diagonal(0, 1, 2)
+        column = where(np.arange(3)[None] == diagonal.argmax(1, keepdims=True), rest, 0).sum(1)
+        column = where(diagonal.max(1) > floor, column / positive(diagonal.max(1, keepdims=True)), 0)
+        return projector - outer(column) / positive((column**2).sum(1))[:, None, None]
+
+    return jax.lax.fori_loop(0, 3, deflate, jnp.broadcast_to(so3.identity(gram), gram.shape))
+
+
+def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Freedom:
+    count, dtype = len(parts.labels), length.dtype
+    scale = (
+        sum((parts.total_of(i, x.astype(np.int32)) for i, x in _lengths(problem, parts)), np.zeros(count, np.int32))
+        == 0
+    )
+    conditions = list(_conditions(problem, parts, length))
+    if not conditions:
+        everything = jnp.broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
+        return Freedom(everything, everything, scale, None)
+
+    noise = (30 * jnp.finfo(dtype).eps) ** 2 * sum(
+        parts.total_of(i, (x != 0).any((-2, -1)).astype(dtype)) for i, x in conditions
+    )
+    gram: Array = sum(parts.total_of(i, so3.multiply(x[..., :3].mT, x)) for i, x in conditions)
+    shift = _null_projector(gram[..., :3], noise)
+    compensation = -so3.multiply(invert_small(gram[..., :3] + shift) - shift, gram[..., 3:])
+    # From the rows and not from their sums, in which a short baseline would be lost to rounding.
+    rest = [(i, x[..., 3:] + so3.multiply(x[..., :3], parts.at(i, compensation))) for i, x in conditions]
+    gram = sum(parts.total_of(i, so3.multiply(x.mT, x)) for i, x in rest)
+    return Freedom(
+        shift, _null_projector(gram[:, :3, :3], noise), scale & (gram[:, 3, 3] <= noise), length * compensation
+    )
+
+
+def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freedom) -> Bool[Array, "cameras 6"]:
+    """Axes of the cameras' steps that use up exactly the freedom if they are held."""
+    count, rotations = len(poses), poses[..., :3]
+
+    def nearest_axes(projector: Float[Array, "parts 3 3"]) -> Bool[Array, "cameras 3"]:
+        shares = (so3.multiply(rotations, projector) * rotations).sum(2) - np.array(
+            [[0, 1e-3, 2e-3]], np.float32
+        )  # with no ties
+        ranks = (shares[:, None] > shares[..., None]).sum(2)
+        return parts.leads[:, None] & (ranks < jnp.round(shares.sum(1, keepdims=True)))
+
+    # Scale is held where a change of it would move a camera the most.
+    shifts = nearest_axes(free.shift)
+    speeds = se3.center(poses) + (0 if free.compensation is None else parts.to_cameras(free.compensation[..., 3]))
+    levers = abs(so3.apply(rotations, speeds - parts.to_cameras(so3.apply(free.shift, speeds))))
+    levers = where((parts.observed & parts.to_cameras(free.scale))[:, None] & ~shifts, levers, 0)
+    longest = parts.to_cameras(max_at(count, parts.labels, levers.max(1)))[:, None]
+    places = jnp.arange(3 * count).reshape(count, 3)
+    candidates = jnp.where((levers == longest) & (longest > 0), places, -1).max(1)
+    scales = places == parts.to_cameras(max_at(count, parts.labels, candidates))[:, None]
+    return jnp.concatenate([nearest_axes(free.turn), shifts | scales], 1)

@@ -4,26 +4,15 @@ import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, is_traced, namespace, where
+from jaxba.arrays import Array, namespace, positive, where
 from jaxba.geometry import so3
+from jaxba.geometry.similarity import Similarity, best_rotation
 
 # The first fit is the best among that of all rows and this many of four rows, as scored on a sample.
 _GUESSES, _SAMPLE = 63, 256
-
-
-class Fit(NamedTuple):
-    """x -> scale * rotation x + shift."""
-
-    scale: Float[Array, "..."]
-    rotation: Float[Array, "... 3 3"]
-    shift: Float[Array, "... 3"]
-
-    def apply(self, x: Float[Array, "... n 3"]) -> Float[Array, "... n 3"]:
-        return self.scale[..., None, None] * (x @ self.rotation.mT) + self.shift[..., None, :]
 
 
 class Pairs(NamedTuple):
@@ -32,8 +21,8 @@ class Pairs(NamedTuple):
     target: Float[Array, "... n 3"]
     weights: Float[Array, "... n"]  # inverse variances
 
-    def errors(self, fit: Fit) -> Float[Array, "... n"]:
-        moved = where(self.is_place, fit.apply(self.source), self.source @ fit.rotation.mT)
+    def errors(self, fit: Similarity) -> Float[Array, "... n"]:
+        moved = where(self.is_place, fit.for_all().move_points(self.source), self.source @ fit.rotation.mT)
         return self.weights * ((moved - self.target) ** 2).sum(-1)
 
 
@@ -44,48 +33,24 @@ def median(x: Float[Array, "n ..."], counts: Bool[Array, "n"]) -> Float[Array, "
     return xp.where(counts.any(), ordered[counts.sum() // 2], 0)
 
 
-def _positive(x: Array) -> Array:
-    return namespace(x).where(x > 0, x, 1)
-
-
-def _svd_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
-    xp = namespace(matrix)
-    u, _, vt = xp.linalg.svd(xp.nan_to_num(matrix))
-    return xp.concatenate([u[..., :2], u[..., 2:] * xp.sign(xp.linalg.det(u @ vt))[..., None, None]], -1) @ vt
-
-
-_traced_rotation = jax.custom_jvp(_svd_rotation)
-
-
-@_traced_rotation.defjvp
-def _traced_rotation_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """The SVD's own derivative fails for equal singular values, where the rotation's does not."""
-    rotation = _traced_rotation(*primals)
-    stretch, change = rotation.mT @ primals[0], rotation.mT @ tangents[0]
-    twist = jnp.stack([change[..., j, k] - change[..., k, j] for j, k in ((2, 1), (0, 2), (1, 0))], -1)
-    stiffness = jnp.trace(stretch, 0, -2, -1)[..., None, None] * so3.identity(stretch) - stretch
-    return rotation, rotation @ so3.hat(so3.apply(jnp.nan_to_num(jnp.linalg.inv(stiffness), posinf=0, neginf=0), twist))
-
-
-def _fit(pairs: Pairs, rescale: Array) -> Fit:
+def _fit(pairs: Pairs, rescale: Array) -> Similarity:
     """By least squares. What the pairs leave open changes least."""
     xp, (is_place, source, target, weights) = namespace(pairs, rescale), pairs
     shares = xp.where(is_place, weights, 0)
-    shares = (shares / _positive(shares.sum(-1, keepdims=True)))[..., None]
+    shares = (shares / positive(shares.sum(-1, keepdims=True)))[..., None]
     middles = [(shares * x).sum(-2, keepdims=True) for x in (source, target)]
     a, b = (where(is_place, x - middle, x) for x, middle in zip((source, target), middles))
     spreads, eps = [(shares * x**2).sum((-2, -1)) for x in (a, b)], xp.finfo(a.dtype).eps
     extended = [spread > (4 * eps) ** 2 * (middle**2).sum((-2, -1)) for spread, middle in zip(spreads, middles)]
-    scale = xp.where(rescale & extended[0] & extended[1], xp.sqrt(_positive(spreads[1]) / _positive(spreads[0])), 1)
+    scale = xp.where(rescale & extended[0] & extended[1], xp.sqrt(positive(spreads[1]) / positive(spreads[0])), 1)
     factors = xp.where(is_place, xp.where(extended[0] & extended[1], scale, 0)[..., None], 1)
     covariance = (b * (weights * factors)[..., None]).mT @ a
-    covariance = covariance / _positive(abs(covariance).max((-2, -1), keepdims=True))
-    nearest = _traced_rotation if is_traced(covariance) else _svd_rotation
-    rotation = nearest(covariance + eps**0.6 * so3.identity(covariance))
-    return Fit(scale, rotation, (middles[1] - scale[..., None, None] * (middles[0] @ rotation.mT))[..., 0, :])
+    covariance = covariance / positive(abs(covariance).max((-2, -1), keepdims=True))
+    rotation = best_rotation(covariance + eps**0.6 * so3.identity(covariance))
+    return Similarity(scale, rotation, (middles[1] - scale[..., None, None] * (middles[0] @ rotation.mT))[..., 0, :])
 
 
-def _first_fit(pairs: Pairs, rescale: Array) -> Fit:
+def _first_fit(pairs: Pairs, rescale: Array) -> Similarity:
     """One wild place, such as a GPS fix of zeros, spoils least squares beyond what reweighting can mend."""
     xp, rng = namespace(pairs, rescale), np.random.default_rng(0)
     counted = xp.cumsum(pairs.weights > 0)
@@ -99,12 +64,12 @@ def _first_fit(pairs: Pairs, rescale: Array) -> Fit:
     return jax.tree.map(lambda x: x[best], fits)
 
 
-def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Fit, Float[Array, "n"]]:
+def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Similarity, Float[Array, "n"]]:
     """The similarity, and how far it trusts each pair."""
     xp = namespace(pairs, rescale)
     constant = pairs if xp is np else jax.lax.stop_gradient(pairs)
 
-    def trust_in(fit: Fit) -> Float[Array, "n"]:
+    def trust_in(fit: Similarity) -> Float[Array, "n"]:
         errors, counts = constant.errors(fit), constant.weights > 0
         typical = (median(errors, counts & kind) for kind in (constant.is_place, ~constant.is_place))
         return 1 / (1 + errors / (9 * xp.where(constant.is_place, *typical) + 9)) ** 2

@@ -8,12 +8,14 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, is_traced, namespace, pytree, static, where_unmasked
+from jaxba.geometry import so3
 from jaxba.geometry.groups import GROUPS, Group
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket
 from jaxba.models.fixed import Fixed
-from jaxba.models.pose_graph.initialization import GraphFrame
-from jaxba.solver.manifolds import Manifold
+from jaxba.models.gauge.roles import Measures, Role
+from jaxba.models.pose_graph.initialization import RotationsFirst
+from jaxba.solver.manifolds import ROTATION, Manifold
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
 
 
@@ -26,11 +28,23 @@ class EdgeError:
     def __call__(self, first: Array, second: Array, measured: Array) -> Float[Array, "... dof"]:
         return self.group.error(self.group.between(measured, self.group.between(first, second)))
 
-    def magnitude(self, pose: Array) -> Float[Array, "dof"]:
-        return jnp.ones(self.group.dof, pose.dtype).at[self.group.translation].set(abs(self.group.split(pose)[1]).max())
+
+def _manifold(group: Group) -> Manifold:
+    def magnitude(pose: Array) -> Float[Array, "dof"]:
+        return jnp.ones(group.dof, pose.dtype).at[group.translation].set(abs(group.split(pose)[1]).max())
+
+    def project(poses: Array) -> Array:
+        rotations, *rest = group.split(poses)
+        return group.join(ROTATION.project(rotations), *rest)  # type: ignore[misc]
+
+    if group.dof == 3:
+        return Manifold(group.retract, group.dof, magnitude)
+    return Manifold(
+        group.retract, group.dof, magnitude, None, lambda x: so3.is_near_rotation(group.split(x)[0]), project
+    )
 
 
-_MANIFOLDS = {group: Manifold(group.retract, group.dof, EdgeError(group).magnitude) for group in GROUPS.values()}
+_MANIFOLDS = {group: _manifold(group) for group in GROUPS.values()}
 
 
 @pytree
@@ -135,10 +149,6 @@ class PoseGraph:
         )
 
     @property
-    def frame(self) -> GraphFrame:
-        return GraphFrame(self.group, self.initialize)
-
-    @property
     def catalog(self) -> Catalog:
         """The ids that a file gave the poses, as `image_ids`."""
         return self.ticket.catalog if self.ticket else Catalog()
@@ -184,9 +194,13 @@ class PoseGraph:
             is_fixed, trusted = xp.append(is_fixed, True), joined(trusted, None, (False, True))
             weights, mask = joined(weights, None, (dtype.type(1),) * 2), joined(mask, None, (True, True))
         slots = Slot("poses", edges[:, 0]), Slot("poses", edges[:, 1])
-        rows = {"weights": weights, "information": information, "mask": mask, "trusted": trusted}
-        factor = Factor(EdgeError(self.group), slots, measured, **rows)  # type: ignore[arg-type]
-        return Problem({"poses": Variable(poses, _MANIFOLDS[self.group], is_fixed, axes=held.get("axes"))}, (factor,))
+        rows: dict[str, Any] = {"weights": weights, "information": information, "mask": mask, "trusted": trusted}
+        initializer = RotationsFirst(self.group) if self.initialize and held.get("axes") != () else None
+        factor = Factor(
+            EdgeError(self.group), slots, measured, measures=Measures.SHAPE, initializer=initializer, **rows
+        )  # type: ignore[arg-type]
+        variable = Variable(poses, _MANIFOLDS[self.group], is_fixed, axes=held.get("axes"), role=Role.BODY)
+        return Problem({"poses": variable}, (factor,))
 
     def with_values(self, values: dict[str, Array]) -> "PoseGraph":
         """The graph with the values of a solved `to_problem`."""

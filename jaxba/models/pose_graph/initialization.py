@@ -1,65 +1,27 @@
-"""The gauge of a pose graph, and its rotation-first initialisation."""
+"""Starting values for a pose graph: rotations first."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array, where
+from jaxba.arrays import Array, take, where
 from jaxba.geometry import so3
 from jaxba.geometry.groups import Group
 from jaxba.geometry.losses import Squared
-from jaxba.solver import incidence as graph
-from jaxba.solver.factors.cost import evaluate
-from jaxba.solver.factors.layout import take
-from jaxba.solver.factors.recomputed import Part
-from jaxba.solver.factors.tiles import Row, TiledProblem, Values
-from jaxba.solver.job import Frame
-from jaxba.solver.problem import Variable
+from jaxba.models.gauge.graph_rule import with_first_poses_held
+from jaxba.solver.manifolds import Values
+from jaxba.solver.problem import Factor, Problem, Variable
+from jaxba.solver.rows import Row, for_each_row
 
-SolveLinear = Callable[[TiledProblem, Values], Values]
+SolveLinear = Callable[[Problem, Values], Values]
 
 _BRIDGE, _MOST_ROUNDS = 1e-9, 10
-
-
-@dataclasses.dataclass(frozen=True)
-class GraphFrame(Frame):
-    """Holds the first pose of each connected part that has nothing fixed."""
-
-    group: Group
-    initialize: bool
-
-    def _exact(self, poses: Array) -> Array:
-        rotations, *rest = self.group.split(poses)
-        return poses if poses.ndim == 2 else self.group.join(so3.project(rotations), *rest)
-
-    def projected(self, values: Values) -> Values:
-        return {"poses": self._exact(values["poses"])}
-
-    def enter(self, problem: TiledProblem, observed: Values) -> tuple[TiledProblem, Any]:
-        variable, seen = problem.variables["poses"], observed["poses"]
-        count, poses = (
-            len(variable),
-            where(seen, variable.values, self.group.identity().astype(variable.values.dtype)[None]),
-        )
-        sound = True if poses.ndim == 2 else so3.is_near_rotation(self.group.split(poses)[0]).all()
-        fixed, order = ~variable.unfixed().any(1), jnp.arange(count, dtype=np.int32)
-        if problem.factors:
-            parts = graph.components(problem, "poses", seen)
-            fixed |= order == take(jnp.full(count, count, np.int32).at[parts].min(jnp.where(fixed, -1, order)), parts)
-        variables = {"poses": dataclasses.replace(variable, values=self._exact(poses), fixed=fixed)}
-        guess = RotationsFirst(self.group) if self.initialize and variable.width and problem.factors else None
-        return dataclasses.replace(
-            problem, variables=variables, well_formed=problem.well_formed & sound, guess=guess
-        ), (fixed, variable.values)
-
-    def leave(self, context: Any, solved: Values) -> Values:
-        (fixed, given), poses = context, solved["poses"]
-        return {"poses": where(fixed, given, self.group.error(poses) if poses.ndim == 2 else self._exact(poses))}
 
 
 def _linear(first: Array, second: Array, data: Any) -> Float[Array, "n"]:
@@ -92,33 +54,41 @@ class RotationsFirst:
 
     group: Group
 
-    def __call__(self, problem: TiledProblem, solve_linear: SolveLinear) -> Values:
-        factor = problem.factors[0]
-        own = jnp.ones(factor.valid.shape, factor.row.data.dtype) if factor.row.weight is None else factor.row.weight
-        if isinstance(factor.row.loss, Squared):
-            return self._fit(problem, solve_linear, own)
+    def __call__(self, problem: Problem, solve_linear: SolveLinear) -> Values:
+        problem = with_first_poses_held(problem)  # in case it is another factor that holds the graph
+        factor, name = problem.factors[0], problem.factors[0].slots[0].variable
+        own = jnp.ones(factor.row_shape, factor.data.dtype) if factor.weights is None else factor.weights
+        if isinstance(factor.loss, Squared):
+            return {name: self._fit(problem, solve_linear, own)}
         # Odometry is what is trusted, or else joins each pose to the next. Other edges only bridge its gaps.
-        chained = (abs(factor.indices[0] - factor.indices[1]) == 1)[:, None]  # type: ignore[operator]
-        chained |= False if factor.row.trusted is None else factor.row.trusted
+        chained = abs(factor.slots[0].index - factor.slots[1].index) == 1
+        chained |= False if factor.trusted is None else factor.trusted
+
+        def cost_and_slope(row: Row, values: list[Array]) -> Any:
+            residual = row.call(factor.residual, values)
+            return jax.value_and_grad(row.cost)(residual @ row.inform(residual))
+
+        def measured(poses: Array) -> tuple[Array, Array, Array]:
+            costs, slopes = for_each_row(problem.with_values({name: poses}), factor, cost_and_slope)
+            return poses, costs.sum(), 2 * slopes
 
         def refit(state: Any) -> Any:
-            number, values, cost, _ = state
-            slopes = Part.at(problem, 0, values).map(lambda model: model.slope[None])[0]
+            number, best, _ = state
+            poses, cost, slopes = best
             weights = jnp.where(number == 0, jnp.where(chained, own, _BRIDGE * own), slopes)
-            fitted = self._fit(problem.with_values(values), solve_linear, weights)
-            found = evaluate(problem, fitted).cost
-            values = {"poses": jnp.where(found < cost, fitted["poses"], values["poses"])}
-            return number + 1, values, jnp.fmin(found, cost), (number == 0) | (found < 0.9 * cost)
+            fitted = measured(self._fit(problem.with_values({name: poses}), solve_linear, weights))
+            best = jax.tree.map(lambda new, old: jnp.where(fitted[1] < cost, new, old), fitted, best)
+            return number + 1, best, (number == 0) | (fitted[1] < 0.9 * cost)
 
-        start = np.int32(0), problem.values, evaluate(problem, problem.values).cost, True
-        return lax.while_loop(lambda state: state[3] & (state[0] < _MOST_ROUNDS), refit, start)[1]
+        start = np.int32(0), measured(problem.values[name]), True
+        return {name: lax.while_loop(lambda state: state[2] & (state[0] < _MOST_ROUNDS), refit, start)[1][0]}
 
-    def _fit(self, problem: TiledProblem, solve_linear: SolveLinear, slopes: Float[Array, "edges 1"]) -> Values:
-        group, factor, poses = self.group, problem.factors[0], problem.variables["poses"]
-        turns, shifts, stretches = group.split(jnp.moveaxis(factor.row.data[..., 0], -1, 0))
-        (edges, n), information, first = shifts.shape, factor.row.information, factor.indices[0]
-        weights = jnp.ones((group.dof, edges), shifts.dtype) if information is None else information[..., 0]
-        weights = weights if weights.ndim == 2 else weights.diagonal().T
+    def _fit(self, problem: Problem, solve_linear: SolveLinear, slopes: Float[Array, "edges"]) -> Array:
+        group, factor, name = self.group, problem.factors[0], problem.factors[0].slots[0].variable
+        (turns, shifts, stretches), poses = group.split(factor.data), problem.variables[name]
+        (edges, n), first = shifts.shape, factor.slots[0].index
+        weights = jnp.ones((edges, group.dof), shifts.dtype) if factor.information is None else factor.information
+        weights = (weights if weights.ndim == 2 else weights.diagonal(0, 1, 2)).T
         identity, has_scale = jnp.broadcast_to(jnp.eye(n, dtype=shifts.dtype), turns.shape), group.dof == 7
 
         def stage(number: Array, state: Any) -> Any:
@@ -132,13 +102,10 @@ class RotationsFirst:
 
             moves = take(scales, first)[:, None] * so3.apply(take(rotations, first), shifts)
             data = pick(turns.mT, identity, identity), pick(0 * moves, jnp.log(stretches)[:, None], moves)
-            weight = pick(weights[group.rotation].mean(0), weights[-1], weights[group.translation].mean(0))[:, None]
-            weight *= slopes  # which include the edges' own weights
-            row = Row(tuple(jnp.moveaxis(x, 0, -1)[..., None] for x in data), None, weight, None, Squared())
+            weight = pick(weights[group.rotation].mean(0), weights[-1], weights[group.translation].mean(0))
             starts = pick(rotations.swapaxes(0, 1), jnp.log(scales)[None, :, None], translations[None])
-            linear = dataclasses.replace(factor, residual=_linear, row=row)
-            variables = {"poses": Variable(starts[0], fixed=poses.fixed)}
-            x = solve_linear(TiledProblem(variables, (linear,), problem.well_formed), {"poses": starts})["poses"]
+            linear = Factor(_linear, factor.slots, data, weights=weight * slopes, mask=factor.mask)
+            x = solve_linear(Problem({name: Variable(starts[0], fixed=poses.fixed)}, (linear,)), {name: starts})[name]
             return (
                 pick(_nearby_rotations(x.swapaxes(0, 1)), rotations, rotations),
                 pick(translations, translations, x[0]),
@@ -146,4 +113,4 @@ class RotationsFirst:
             )
 
         guessed = group.join(*lax.fori_loop(0, 2 + has_scale, stage, group.split(poses.values)))
-        return {"poses": where(poses.unfixed().any(1), guessed, poses.values)}
+        return where(poses.unfixed().any(1), guessed, poses.values)

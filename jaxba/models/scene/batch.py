@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxba.arrays import Array, namespace
 from jaxba.models.fixed import Fixed
+from jaxba.models.gauge.roles import Measures
 from jaxba.models.scene.assembly import PER_OBSERVATION
 from jaxba.models.scene.origin import Origin
-from jaxba.models.scene.priors import Grip, Prior
+from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.scene import Scene
-from jaxba.solver.request import SMALL
+from jaxba.solver.plan import FLOAT64_ROWS
 
 
 def _grow(x: Array | None, *sizes: int) -> Array | None:
@@ -62,7 +63,7 @@ def pad(scene: Scene, *, images: int = 0, points: int = 0, observations: int = 0
 
 
 def _with_remainders(prior: Prior) -> Prior:
-    if prior.residual.grip is not Grip.PLACE or prior.remainders is not None:
+    if prior.measures is not Measures.POSITION or prior.remainders is not None:
         return prior
     return dataclasses.replace(prior, remainders=np.zeros(prior.data.shape))
 
@@ -127,7 +128,7 @@ def bucketed(scene: Scene, fixed: Fixed) -> tuple[Scene, Fixed]:
         return (
             size
             if size <= 1
-            else max(size, math.ceil(SMALL * 2 ** (math.ceil(steps * math.log2(size / SMALL)) / steps)))
+            else max(size, math.ceil(FLOAT64_ROWS * 2 ** (math.ceil(steps * math.log2(size / FLOAT64_ROWS)) / steps)))
         )
 
     sizes = {name: rounded_up(size) for name, size in _sizes(scene).items()}

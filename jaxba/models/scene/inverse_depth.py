@@ -1,8 +1,9 @@
 """Points held as inverse depths in a host frame, as in DROID-SLAM and DPVO."""
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -11,13 +12,21 @@ from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
 from jaxba.models.fixed import Fixed
-from jaxba.models.gauge.cameras import DepthFrame
+from jaxba.models.gauge.anchors import REACH
+from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.scene.reprojection import CALIBRATION
-from jaxba.solver.job import Frame
-from jaxba.solver.manifolds import INVERSE_DEPTH, POSE
+from jaxba.solver.manifolds import POSE, Manifold
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
 
 _PINHOLE = CAMERA_MODELS["PINHOLE"]
+
+
+def _lower(value: Float[Array, "1"], step: Float[Array, "1"]) -> Float[Array, "1"]:
+    """A positive step moves the point away, but never as far as infinity."""
+    return value - jnp.where(step <= 0, step, jnp.where(step < REACH * value, step, REACH * value))
+
+
+INVERSE_DEPTH = Manifold(_lower, 1, jnp.abs, lambda value: REACH * value[0])
 
 
 def _in_target(
@@ -63,8 +72,6 @@ class DepthScene:
     information: Float[Array, "*observations 2"] | Float[Array, "*observations 2 2"] | None
     mask: Bool[Array, "*observations"] | None
     refine_focal: bool = static()
-
-    frame: ClassVar[Frame] = DepthFrame()
 
     @classmethod
     def from_depth_maps(
@@ -155,9 +162,15 @@ class DepthScene:
         held = fixed.calibration(_PINHOLE, self.calibration[None]) if self.refine_focal else {"axes": ()}
         depths = self.inverse_depths.reshape(-1, 1)
         variables = {
-            "poses": Variable(self.extrinsics, POSE, **fixed.pose_values(frames)),
-            "cameras": Variable(self.calibration[None], CALIBRATION, **held),
-            "points": Variable(depths, INVERSE_DEPTH, eliminate=True, **fixed.whole_values("points", len(depths))),
+            "poses": Variable(self.extrinsics, POSE, role=Role.CAMERA, **fixed.pose_values(frames)),
+            "cameras": Variable(self.calibration[None], CALIBRATION, role=Role.INVARIANT, **held),
+            "points": Variable(
+                depths,
+                INVERSE_DEPTH,
+                eliminate=True,
+                role=Role.INVERSE_DEPTH,
+                **fixed.whole_values("points", len(depths)),
+            ),
         }
         rows = {
             "data": self._pixel_pairs(),
@@ -181,7 +194,8 @@ class DepthScene:
             Slot("cameras", np.zeros(len(hosts), np.int32)),
             Slot("points", self.hosts if grid else self.patch_index),
         )
-        return Problem(variables, (Factor(transfer, slots, groups=groups, grid=grid, depth=_depth, **rows),))  # type: ignore[arg-type]
+        factor = Factor(transfer, slots, groups=groups, grid=grid, depth=_depth, measures=Measures.SHAPE, **rows)  # type: ignore[arg-type]
+        return Problem(variables, (factor,))
 
     def with_values(self, values: dict[str, Array]) -> "DepthScene":
         """The scene with the values of a solved `to_problem`."""

@@ -10,7 +10,6 @@ Each function takes the indices that it is about, their measurements, and these 
 """
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,7 @@ from jaxba.arrays import Array, namespace, pytree, static, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models import inputs
+from jaxba.models.gauge.roles import Measures
 from jaxba.models.scene.origin import far_remainders
 from jaxba.models.scene.rig import Rig
 from jaxba.solver.problem import Factor, Slot
@@ -28,22 +28,11 @@ from jaxba.solver.problem import Factor, Slot
 __all__ = ["baseline", "gravity", "intrinsics", "orientation", "point", "position", "relative_pose"]
 
 
-class Grip(enum.Enum):
-    """Which part of the gauge a measurement takes hold of."""
-
-    NOTHING = enum.auto()
-    PLACE = enum.auto()  # its data is a position in the world
-    ORIENTATION = enum.auto()
-    DIRECTION = enum.auto()  # its data ends in a direction in the world
-    SCALE = enum.auto()
-
-
 @dataclasses.dataclass(frozen=True)
 class PriorResidual:
     """`error(*values, data)`. If `mounted`, each pose arrives as rig from world, then camera from rig."""
 
     error: Callable[..., Array]
-    grip: Grip
     mounted: bool = False
 
     def __call__(self, *arguments: Array) -> Array:
@@ -56,6 +45,7 @@ class Prior:
     """Measurements of one kind. Build it with a function of `jaxba.priors`."""
 
     residual: PriorResidual = static()
+    measures: Measures = static()
     variable: str = static()
     indices: tuple[Int[Array, "n"], ...]
     data: Float[Array, "n ..."]
@@ -65,12 +55,13 @@ class Prior:
     remainders: Float[Array, "n 3"] | None = None  # what `jit` would round away from positions that are far off
 
     def shifted(self, offset: Float[Array, "3"]) -> "Prior":
-        if self.residual.grip is not Grip.PLACE:
+        if self.measures is not Measures.POSITION:
             return self
         data = self.data + offset[..., None, :]
         return dataclasses.replace(self, data=data, remainders=far_remainders(data))
 
     def factor(self, rig: Rig | None = None) -> Factor:
+        """The prior as a factor on the variables of `to_problem`. On a rig, pass `scene.rig`."""
         slots, residual = [Slot(self.variable, index) for index in self.indices], self.residual
         if rig and self.variable == "poses":
             xp, residual = namespace(rig, self.indices), dataclasses.replace(residual, mounted=True)
@@ -80,11 +71,12 @@ class Prior:
                 for name, table in (("poses", rig.frame_index), ("rigs", rig.sensor_index))
             ]
         options = {"information": self.information, "mask": self.mask, "loss": self.loss}
-        return Factor(residual, tuple(slots), self.data, prior=True, **options)  # type: ignore[arg-type]
+        return Factor(residual, tuple(slots), self.data, prior=True, measures=self.measures, **options)  # type: ignore[arg-type]
 
 
 def _prior(
-    residual: PriorResidual,
+    error: Callable[..., Array],
+    measures: Measures,
     variable: str,
     indices: tuple[Any, ...],
     data: Array,
@@ -99,8 +91,10 @@ def _prior(
     checked = tuple(inputs.indices("the indices of a prior", index, count) for index in indices)
     information = inputs.spoilt_unless_boolean(inputs.inverse_noise(sigma, covariance, count, size), mask)
     mask = inputs.booleans("mask", mask, (count,))
-    remainders = far_remainders(data) if residual.grip is Grip.PLACE else None
-    return Prior(residual, variable, checked, data, information, loss or Squared(), mask, remainders)
+    remainders = far_remainders(data) if measures is Measures.POSITION else None
+    return Prior(
+        PriorResidual(error), measures, variable, checked, data, information, loss or Squared(), mask, remainders
+    )
 
 
 def _rows(name: str, x: Any, *shape: int) -> Array:
@@ -135,21 +129,19 @@ def _relative_pose(first: Array, second: Array, measured: Array) -> Float[Array,
 
 def position(images: Int[Array, "n"], positions: Float[Array, "n 3"], **noise: Any) -> Prior:
     """Where cameras are in the world, as from GPS. The axes must be Cartesian: ENU, UTM or ECEF."""
-    return _prior(
-        PriorResidual(_position, Grip.PLACE), "poses", (images,), _rows("positions", positions, 3), 3, **noise
-    )
+    return _prior(_position, Measures.POSITION, "poses", (images,), _rows("positions", positions, 3), 3, **noise)
 
 
 def point(points: Int[Array, "n"], positions: Float[Array, "n 3"], **noise: Any) -> Prior:
     """Where points are in the world: ground control points."""
     data = _rows("positions", positions, 3)
-    return _prior(PriorResidual(_difference, Grip.PLACE), "points", (points,), data, 3, **noise)
+    return _prior(_difference, Measures.POSITION, "points", (points,), data, 3, **noise)
 
 
 def orientation(images: Int[Array, "n"], rotations: Float[Array, "n 3 3"], **noise: Any) -> Prior:
     """Rotations, camera from world. The noise is in radians about the camera's axes."""
     data = _rows("rotations", rotations, 3, 3)
-    return _prior(PriorResidual(_orientation, Grip.ORIENTATION), "poses", (images,), data, 3, **noise)
+    return _prior(_orientation, Measures.ORIENTATION, "poses", (images,), data, 3, **noise)
 
 
 def gravity(
@@ -161,13 +153,13 @@ def gravity(
     both = xp.stack([directions, xp.broadcast_to(down.astype(directions.dtype), directions.shape)], 1)
     squared = (both**2).sum(2)
     data = where(squared > 0, both / xp.sqrt(xp.where(squared > 0, squared, 1))[..., None], np.nan).reshape(-1, 6)
-    return _prior(PriorResidual(_gravity, Grip.DIRECTION), "poses", (images,), data, 3, **noise)
+    return _prior(_gravity, Measures.DIRECTION, "poses", (images,), data, 3, **noise)
 
 
 def baseline(first: Int[Array, "n"], second: Int[Array, "n"], lengths: Float[Array, "n"], **noise: Any) -> Prior:
     """The distances between the cameras of pairs of images."""
     data = _rows("lengths", lengths)[:, None]
-    return _prior(PriorResidual(_baseline, Grip.SCALE), "poses", (first, second), data, 1, **noise)
+    return _prior(_baseline, Measures.LENGTH, "poses", (first, second), data, 1, **noise)
 
 
 def relative_pose(
@@ -175,10 +167,10 @@ def relative_pose(
 ) -> Prior:
     """Motions between images, as from odometry. The noise is rotation, then translation, in the second's axes."""
     data = inputs.poses(second_from_first, "second_from_first", "n")
-    return _prior(PriorResidual(_relative_pose, Grip.SCALE), "poses", (first, second), data, 6, **noise)
+    return _prior(_relative_pose, Measures.LENGTH, "poses", (first, second), data, 6, **noise)
 
 
 def intrinsics(cameras: Int[Array, "n"], calibration: Float[Array, "n m"], **noise: Any) -> Prior:
     """The first m numbers of (fx, fy, cx, cy, *distortion). A model with one focal length uses fx alone."""
     data = inputs.shaped("calibration", inputs.floats(calibration), ("n", "m"))
-    return _prior(PriorResidual(_difference, Grip.NOTHING), "cameras", (cameras,), data, data.shape[1], **noise)
+    return _prior(_difference, Measures.SHAPE, "cameras", (cameras,), data, data.shape[1], **noise)

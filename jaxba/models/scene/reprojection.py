@@ -9,7 +9,6 @@ from jaxtyping import Float
 from jaxba.arrays import Array, namespace
 from jaxba.geometry import se3
 from jaxba.geometry.cameras import CameraModel
-from jaxba.models.scene.priors import Grip
 from jaxba.solver.manifolds import Manifold
 
 
@@ -25,10 +24,6 @@ class Reprojection:
     model: CameraModel
     stereo: bool = False
     ranged: bool = False
-
-    @property
-    def grip(self) -> Grip:
-        return Grip.SCALE if self.stereo or self.ranged else Grip.NOTHING
 
     def __call__(self, *arguments: Array) -> Float[Array, "... 2+"]:
         *poses, calibration, point, measured = arguments

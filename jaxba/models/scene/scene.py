@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -12,13 +12,12 @@ from jaxba.geometry.cameras import CameraModel
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket
 from jaxba.models.fixed import Fixed
-from jaxba.models.gauge.cameras import SceneFrame
+from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.scene.assembly import PER_OBSERVATION, scene_fields
 from jaxba.models.scene.origin import Origin
 from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.reprojection import CALIBRATION, Depth, Reprojection
 from jaxba.models.scene.rig import Rig
-from jaxba.solver.job import Frame
 from jaxba.solver.manifolds import POSE
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
 
@@ -55,8 +54,6 @@ class Scene:
     ticket: Ticket | None
     origin: Origin | None
     model: CameraModel = static()
-
-    frame: ClassVar[Frame] = SceneFrame()
 
     @classmethod
     def from_observations(
@@ -299,25 +296,33 @@ class Scene:
         fixed, values, rig = fixed or Fixed(), self._values(), self.rig
         images, grid = len(self.camera_index), self.image_index is None
         variables = {
-            "poses": Variable(values["poses"], POSE, **fixed.pose_values(len(values["poses"]), rig)),
-            "cameras": Variable(values["cameras"], CALIBRATION, **fixed.calibration(self.model, values["cameras"])),
-            "points": Variable(values["points"], eliminate=True, **fixed.whole_values("points", len(values["points"]))),
+            "poses": Variable(values["poses"], POSE, role=Role.CAMERA, **fixed.pose_values(len(values["poses"]), rig)),
+            "cameras": Variable(
+                values["cameras"], CALIBRATION, role=Role.INVARIANT, **fixed.calibration(self.model, values["cameras"])
+            ),
+            "points": Variable(
+                values["points"], eliminate=True, role=Role.POINT, **fixed.whole_values("points", len(values["points"]))
+            ),
         }
         poses = [Slot("poses", np.arange(images, dtype=np.int32))]
         if rig:
-            variables["rigs"] = Variable(values["rigs"], POSE, **fixed.sensors(rig))
+            variables["rigs"] = Variable(values["rigs"], POSE, role=Role.MOUNT, **fixed.sensors(rig))
             poses = [Slot("poses", rig.frame_index), Slot("rigs", rig.sensor_index)]
         points = Slot("points", np.zeros(images, np.int32) if grid else self.point_index)
+        data = self._measurements()
+        has_length = (data[..., 3::2] != 0).any(-1) if data.shape[-1] > 2 else None
         factor = Factor(
             self._residual(),
             (*poses, Slot("cameras", self.camera_index), points),
-            data=self._measurements(),
+            data=data,
             weights=self.weights,
             information=self._information(),
             mask=self.mask,
             groups=self.image_index,
             grid=grid,
             depth=Depth(self.model),
+            measures=Measures.SHAPE if has_length is None else Measures.LENGTH,
+            has_length=has_length,
         )
         return Problem(variables, (factor, *(prior.factor(rig) for prior in self.local_priors)))
 

@@ -1,7 +1,6 @@
 """How certain a solution is."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -11,12 +10,15 @@ from jaxtyping import Bool, Float
 from jaxba.arrays import Array, cast_floats, exact_products, is_traced, renewed
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.fixed import Fixed
+from jaxba.models.gauge import scene_rule
+from jaxba.models.gauge.graph_rule import with_first_poses_held
+from jaxba.models.gauge.roles import Role
 from jaxba.models.scene.scene import Scene
-from jaxba.solver.checks import check_structure, first_fault
+from jaxba.models.solve import Model, as_problem, row_name
+from jaxba.solver.checks import first_fault
 from jaxba.solver.derivatives.covariance import marginals
-from jaxba.solver.factors.vectors import offsets
-from jaxba.solver.job import Frame, tiled_at
-from jaxba.solver.plan import Plan, lay_out
+from jaxba.solver.job import CleanProblem
+from jaxba.solver.plan import lay_out
 from jaxba.solver.problem import Problem
 
 
@@ -24,16 +26,20 @@ from jaxba.solver.problem import Problem
 class Covariance:
     """Marginal covariances. They are zero along what is held, and infinite for a value that nothing determines.
 
+    The fields from `poses` to `rigs` are the blocks of the variables that `to_problem` names so, or None.
+
     Attributes:
+        blocks: Of a step of each value, `[n, dof, dof]`, by the name of its variable.
         poses: Of a step (rotation vector, translation) in the camera's axes. On a rig, one per frame.
         calibration: Of (fx, fy, cx, cy, *distortion). A single focal length is fx.
         points: In the world's axes.
         rigs: Of a step of each sensor on its rig.
-        positions: Of each pose's position in the world.
+        positions: Of each camera's position in the world.
         held: The axes of the poses that were held to settle the gauge.
         gauge: The same in words.
     """
 
+    blocks: dict[str, Float[Array, "n dof dof"]]
     poses: Float[Array, "frames 6 6"]
     calibration: Float[Array, "*cameras 4+k 4+k"]
     points: Float[Array, "points 3 3"]
@@ -41,63 +47,60 @@ class Covariance:
     positions: Float[Array, "frames 3 3"]
     held: Bool[Array, "frames 6"]
     gauge: str
-    _joint: Float[Array, "frames w frames w"]
+    _joint: Float[Array, "reduced+1 reduced+1"]  # with a last row and column of zeros, for held axes
+    _places: dict[str, Array]
 
-    def between(self, first: int, second: int) -> Float[Array, "6 6"]:
-        """The cross-covariance of two poses."""
-        return np.pad(self._joint[first, :, second], (6 - self._joint.shape[1], 0))
+    def between(self, first: int, second: int, variable: str = "poses") -> Float[Array, "dof dof"]:
+        """The cross-covariance of two values of a variable that is not eliminated."""
+        return self._joint[np.ix_(self._places[variable][first], self._places[variable][second])]
 
     def __repr__(self) -> str:
-        return f"Covariance({len(self.poses)} poses, {len(self.points)} points; {self.gauge})"
+        return f"Covariance({', '.join(f'{len(x)} {name}' for name, x in self.blocks.items())}; {self.gauge})"
 
 
-@functools.partial(jax.jit, static_argnames="frame")
+@jax.jit
 @exact_products
-def _compiled(problem: Problem, plan: Plan, loss: Loss, frame: Frame) -> Any:
-    problem, loss = cast_floats((problem, loss), np.float64)
-    tiled, observed = tiled_at(problem, problem.values, plan, loss)
-    working, _ = frame.enter(tiled, observed)
-    held = (
-        working.redundant["poses"] & observed["poses"][:, None]
-        if working.redundant
-        else np.zeros((len(observed["poses"]), 6), bool)
-    )
-    working = dataclasses.replace(working, redundant={"poses": held})
-    found, poses = marginals(working.with_gauge_held()), problem.variables["poses"]
-    start = offsets(working)[0]["poses"]
-    among_poses = slice(start, start + len(poses) * poses.width)
-    joint = found.reduced[among_poses, among_poses].reshape((len(poses), poses.width) * 2)
-    return found.blocks, joint, found.determined & working.well_formed, held
+def _compiled(problem: Problem, layouts: Any, loss: Loss) -> Any:
+    given = CleanProblem.of(cast_floats(problem, np.float64), layouts, cast_floats(loss, np.float64))
+    clean = scene_rule.enter(dataclasses.replace(given, problem=with_first_poses_held(given.problem)))[0]
+    tiled = clean.tiled().holding(clean.redundant)
+    held = {
+        name: v.held() & ~problem.variables[name].held() & clean.observed[name][:, None]
+        for name, v in tiled.variables.items()
+    }
+    return marginals(tiled), clean.sound, held
 
 
-def covariance(scene: Scene, *, fixed: Fixed | None = None, loss: Loss | None = None) -> Covariance:
+def covariance(model: Model, *, fixed: Fixed | None = None, loss: Loss | None = None) -> Covariance:
     """The inverse of J^T J at a solution, in float64, for pixel noise of 1 or as `information` says.
 
     Pass the `fixed` and `loss` of the solve. Whatever gauge they and the priors leave free is settled by holding one
-    pose of each connected part and, for scale, one axis of another. It runs outside `jit`, for up to 20,000 pose and
-    camera unknowns.
+    pose of each connected part and, for scale, one axis of another. It runs outside `jit`, for up to 20,000 unknowns
+    besides the points.
 
     Raises:
-        ValueError: If some combination of poses and intrinsics is not determined.
+        ValueError: If some combination of those unknowns is not determined.
     """
-    if not isinstance(scene, Scene) or is_traced(scene):
-        raise TypeError("covariance takes a Scene, such as result.solution, outside jit")
-    problem = scene.to_problem(fixed)
-    check_structure(problem)
+    if is_traced(model):
+        raise TypeError("covariance takes a model, such as result.solution, outside jit")
+    problem = as_problem(model, fixed)
     with jax.enable_x64(True):
-        found = _compiled(*renewed((problem, Plan(lay_out(problem)), loss or Squared())), scene.frame)
-        blocks, joint, determined, held = jax.device_get(found)
-    if not determined:
+        found, sound, held = jax.device_get(_compiled(*renewed((problem, lay_out(problem), loss or Squared()))))
+    if not (found.determined and sound):
         hint = "some poses or intrinsics are not determined: fix them or give them priors; diagnose lists weak images"
-        raise ValueError(first_fault(problem, "observation") or hint)
+        raise ValueError(first_fault(problem, row_name(model)) or hint)
 
-    size, rotations = 4 + len(scene.model.distortion), np.asarray(scene.local_extrinsics)[..., :3]
-    with np.errstate(invalid="ignore"):
-        positions = np.nan_to_num(rotations.mT @ blocks["poses"][:, 3:, 3:] @ rotations, nan=np.inf, posinf=np.inf)
-    calibration = blocks["cameras"][:, :size, :size].reshape(*scene.calibration.shape[:-1], size, size)
-    return Covariance(
-        blocks["poses"], calibration, blocks["points"], blocks.get("rigs"), positions, held, _in_words(held), joint
-    )
+    blocks, calibration, positions = found.blocks, found.blocks.get("cameras"), None
+    for name in (name for name, variable in problem.variables.items() if variable.role is Role.CAMERA):
+        rotations = np.asarray(problem.values[name])[..., :3]
+        with np.errstate(invalid="ignore"):
+            positions = np.nan_to_num(rotations.mT @ blocks[name][:, 3:, 3:] @ rotations, nan=np.inf, posinf=np.inf)
+    if isinstance(model, Scene):
+        size = 4 + len(model.model.distortion)
+        calibration = calibration[:, :size, :size].reshape(*model.calibration.shape[:-1], size, size)
+    poses = next((x for x in held.values() if x.any()), held.get("poses", np.zeros((0, 6), bool)))
+    named = blocks.get("poses"), calibration, blocks.get("points"), blocks.get("rigs"), positions
+    return Covariance(blocks, *named, poses, _in_words(poses), found.reduced, found.places)
 
 
 def _in_words(held: Bool[Array, "frames 6"]) -> str:

@@ -1,35 +1,35 @@
 """Local bundle adjustment: a few images and their points, within a scene that otherwise stays still."""
 
 import dataclasses
+import functools
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxba.arrays import Array, is_traced, namespace
+from jaxba.arrays import Array, is_traced
 from jaxba.models import inputs
 from jaxba.models.fixed import Fixed
-from jaxba.models.scene.assembly import PER_OBSERVATION
+from jaxba.models.gauge.roles import Role, scene_names
 from jaxba.models.scene.scene import Scene
-from jaxba.models.solve import solve_unaligned
+from jaxba.models.solve import as_problem, row_name, solve_unaligned
 from jaxba.models.workflows.diagnostics import counted
 from jaxba.solver.checks import first_fault
 from jaxba.solver.plan import Plan, lay_out
+from jaxba.solver.problem import Factor, Problem, Slot
 from jaxba.solver.result import Result
+from jaxba.solver.rows import readers
+
+Model = TypeVar("Model", Scene, Problem)
+# The indices of a window: of values under a variable's name, and under ("rows", n) and ("groups", n) for factor n.
+Indices = dict[Any, Int[Array, "n"]]
 
 # A window of more images than this may be a long chain, which needs a plan, and so a program, of its own.
 _LONGEST_WINDOW = 100
 # Below these sizes a solve takes a few milliseconds in any case.
-_LEAST_CAPACITIES = {"rows": 6000, "points": 2500}
-
-
-def _observations(scene: Scene) -> tuple[Array, Array, Array]:
-    """The place, the image and the point of each observation that counts."""
-    kept = counted(scene).ravel()
-    rows = slice(None) if kept.all() else np.flatnonzero(kept)
-    return np.arange(len(kept))[rows], *(np.ravel(index)[rows] for index in scene.observation_indices())  # type: ignore[return-value]
+_LEAST_ROWS, _LEAST_POINTS, _LEAST_OTHERS = 6000, 2500, 32
 
 
 def _marked(count: int, index: Int[Array, "n"]) -> Bool[Array, "count"]:
@@ -40,7 +40,7 @@ def _marked(count: int, index: Int[Array, "n"]) -> Bool[Array, "count"]:
 
 def covisible(scene: Scene, image: int, count: int = 10, min_shared: int = 15) -> Int[Array, "n"]:
     """An image, then those that share the most points with it: `count` at most, each sharing `min_shared`."""
-    _, images, points = _observations(scene)
+    images, points = (index[counted(scene)] for index in scene.observation_indices())
     inputs.check_range("image", np.array([image]), len(scene.camera_index))
     seen = _marked(len(scene.local_points), points[images == image])
     shared = np.bincount(images[seen[points] & (images != image)], minlength=len(scene.camera_index))
@@ -53,112 +53,137 @@ class LocalAdjuster:
 
     Args:
         fixed: As for `solve`, over the whole scene. By default the intrinsics and rigs, which other images share.
+            A `Problem` says what it holds itself, and holds too whatever else a window shares with the rest.
         **options: As for `solve`.
     """
 
     def __init__(self, fixed: Fixed | None = None, **options: Any) -> None:
-        self.fixed, self.options = fixed or Fixed(intrinsics=True, rigs=True), options
-        self._capacities: dict[str, int] = {}
+        self.fixed, self.options = fixed, options
+        self._capacities: dict[Any, int] = {}
 
-    def _reserve(self, needs: dict[str, Int[Array, "n"]], totals: dict[str, int]) -> dict[str, Int[Array, "capacity"]]:
-        """Each list of indices, lengthened by repeating its first."""
-        old, slack = self._capacities, 1.5 if len(needs["rows"]) < 200_000 else 1.15
-        if any(len(index) > old.get(name, -1) for name, index in needs.items()):
-            for name, index in needs.items():  # all grow at once
-                room = max(old.get(name, 0), math.ceil(slack * len(index)), _LEAST_CAPACITIES.get(name, 32))
-                old[name] = 1 if totals[name] == 1 else room
-        return {
-            name: np.pad(index, (0, old[name] - len(index)), "edge" if len(index) else "constant")
-            for name, index in needs.items()
+    def _reserve(self, problem: Problem, needs: Indices) -> Indices:
+        """Each list of indices, lengthened by repeating its last."""
+        sizes = {
+            name: (len(v), _LEAST_POINTS if v.eliminate else _LEAST_OTHERS) for name, v in problem.variables.items()
         }
+        for number, factor in enumerate(problem.factors):
+            sizes["rows", number] = factor.row_shape[0], _LEAST_OTHERS if factor.groups is None else _LEAST_ROWS  # type: ignore[index]
+        old, slack = self._capacities, 1.5 if max(map(len, needs.values())) < 200_000 else 1.15
+        if any(len(index) > old.get(key, -1) for key, index in needs.items()):
+            for key, index in needs.items():  # all grow at once
+                total, least = sizes.get(key, (2, _LEAST_OTHERS))
+                old[key] = total if total <= 1 else max(old.get(key, 0), math.ceil(slack * len(index)), least)
+        return {key: np.pad(x, (0, old[key] - len(x)), "edge" if len(x) else "constant") for key, x in needs.items()}
 
     def solve(
-        self, scene: Scene, images: Int[Array, "window"], fixed: Fixed | None = None, **options: Any
-    ) -> Result[Scene]:
+        self, scene: Model, images: Int[Array, "window"], fixed: Fixed | None = None, **options: Any
+    ) -> Result[Model]:
         """Refines these images and all points that they see. Other images that see those points are held.
 
         The solution is the whole scene; the costs are those of the observations that took part. It runs outside `jit`.
-        `fixed` and `options` replace the adjuster's for this window.
+        `fixed` and `options` replace the adjuster's for this window. In a `Problem`, `images` are values of the
+        variable with the role `CAMERA`.
         """
-        if not isinstance(scene, Scene) or is_traced(scene):
-            raise TypeError("LocalAdjuster takes a Scene, outside jit")
-        scene = scene if namespace(scene) is np else jax.device_get(scene)
-        window, count = inputs.indices("images", images, "window"), len(scene.camera_index)
-        inputs.check_range("images", window, count)
-        frame_of = scene.rig.frame_index if scene.rig else np.arange(count)
-        moving = _marked(len(scene.local_extrinsics), frame_of[window])[frame_of]
-
-        places, image_index, point_index = _observations(scene)
-        seen = _marked(len(scene.local_points), point_index[moving[image_index]])
-        rows = seen[point_index]
-        present = moving | _marked(count, image_index[rows])
-        for prior in (prior for prior in scene.local_priors if prior.variable == "poses"):
-            ends = np.clip(prior.indices, 0, count - 1)
-            present[ends[:, moving[ends].any(0)]] = True
-        needs = {"images": np.flatnonzero(present), "points": np.flatnonzero(seen), "rows": places[rows]}
-        needs |= {"frames": np.unique(frame_of[present]), "cameras": np.unique(scene.camera_index[present])}
-        totals = {"images": count, "points": len(seen), "rows": len(places), "frames": len(scene.local_extrinsics)}
-        totals["cameras"] = len(np.atleast_2d(scene.calibration))
-        padded = self._reserve(needs, totals)
-        local = _extracted(scene, needs, padded, totals)
-
-        options = self.options | options
-        fixed = fixed or self.fixed
-        fixed = fixed.replace(poses=fixed.poses | ~moving).map_masks(lambda mask, kind: mask[padded[kind]])
-        plain = options.get("devices") is None and options.get("linear_solver") != "sparse"
-        plan = Plan(lay_out(local.to_problem(fixed))) if plain and moving.sum() <= _LONGEST_WINDOW else None
-        try:
-            result = solve_unaligned(local, fixed=fixed, plan=plan, **options)
-        except ValueError as error:  # which names items by their places in the window
-            raise ValueError(first_fault(scene.to_problem(), "observation") or str(error)) from None
-
-        changes = {}
-        for field, name in (("local_extrinsics", "frames"), ("local_points", "points"), ("calibration", "cameras")):
-            changes[field] = values = getattr(scene, field).copy()
-            np.atleast_2d(values)[needs[name]] = getattr(result.solution, field)[: len(needs[name])]
-        if scene.rig and result.solution.rig:
-            changes["rig"] = dataclasses.replace(scene.rig, cam_from_rig=result.solution.rig.cam_from_rig)
-        return dataclasses.replace(result, solution=dataclasses.replace(scene, **changes))
-
-
-def _extracted(scene: Scene, needs: dict[str, Array], padded: dict[str, Array], totals: dict[str, int]) -> Scene:
-    def renumbered(index: Array, name: str) -> Array:
-        """-1 for what was left out."""
-        numbers = np.full(totals[name], -1, np.int32)
-        numbers[needs[name]] = np.arange(len(needs[name]))
-        return numbers.take(index, mode="clip")
-
-    axes, (images, points) = scene.pixels.ndim - 1, scene.observation_indices()
-    given = {name: getattr(scene, name) for name in PER_OBSERVATION} | {"image_index": images, "point_index": points}
-    rows: dict[str, Any] = {
-        name: x if x is None else x.reshape(-1, *x.shape[axes:]).take(padded["rows"], 0) for name, x in given.items()
-    }
-    rows["mask"] = np.arange(len(padded["rows"])) < len(needs["rows"])
-    rows["image_index"], rows["point_index"] = (
-        renumbered(rows["image_index"], "images"),
-        renumbered(rows["point_index"], "points"),
-    )
-
-    priors = []
-    for prior in scene.local_priors:
-        indices = tuple(
-            renumbered(index, {"poses": "images"}.get(prior.variable, prior.variable)) for index in prior.indices
+        if not isinstance(scene, Scene | Problem) or is_traced(scene):
+            raise TypeError("LocalAdjuster takes a Scene or a Problem, outside jit")
+        is_scene, options = isinstance(scene, Scene), self.options | options
+        whole = jax.device_get(
+            as_problem(scene, fixed or self.fixed or (Fixed(intrinsics=True, rigs=True) if is_scene else None))
         )
-        inside = (np.array(indices) >= 0).all(0) & (True if prior.mask is None else prior.mask)
-        priors.append(dataclasses.replace(prior, indices=indices, mask=inside))
-    if rig := scene.rig:
-        frames = renumbered(rig.frame_index[padded["images"]], "frames")
-        rig = dataclasses.replace(rig, frame_index=frames, sensor_index=rig.sensor_index[padded["images"]])
-    return dataclasses.replace(
-        scene,
-        local_extrinsics=scene.local_extrinsics[padded["frames"]],
-        calibration=np.atleast_2d(scene.calibration)[padded["cameras"]],
-        local_points=scene.local_points[padded["points"]],
-        camera_index=renumbered(scene.camera_index[padded["images"]], "cameras"),
-        rig=rig,
-        local_priors=tuple(priors),
-        image_size=None,
-        ticket=None,
-        origin=None,
-        **rows,
+        if not (names := scene_names(whole)):
+            raise ValueError("LocalAdjuster needs variables with the roles of cameras and points")
+        poses, window = names[Role.CAMERA], inputs.indices("images", np.asarray(images), "window")
+        frame_of = (
+            scene.rig.frame_index if isinstance(scene, Scene) and scene.rig else np.arange(len(whole.values[poses]))
+        )
+        inputs.check_range("images", window, len(frame_of))
+        moving = _marked(len(whole.values[poses]), np.asarray(frame_of)[window])
+
+        problem = Problem(whole.variables, tuple(_as_list(whole, factor) for factor in whole.factors))
+        needs = _window(problem, poses, moving, names.get(Role.POINT) or names[Role.INVERSE_DEPTH])
+        held = {poses: ~moving} | ({} if is_scene else _shared(problem, needs))
+        variables = problem.variables | {name: problem.variables[name].holding(x) for name, x in held.items()}
+        local = _extracted(Problem(variables, problem.factors), needs, self._reserve(problem, needs))
+        plain = options.get("devices") is None and options.get("linear_solver") != "sparse"
+        plan = Plan(lay_out(local)) if plain and moving.sum() <= _LONGEST_WINDOW else None
+        try:
+            result = solve_unaligned(local, plan=plan, **options)
+        except ValueError as error:  # which names items by their places in the window
+            raise ValueError(first_fault(whole, row_name(scene)) or str(error)) from None
+
+        values = {name: x.copy() for name, x in whole.values.items()}
+        for name, x in result.solution.values.items():
+            values[name][needs[name]] = x[: len(needs[name])]
+        return dataclasses.replace(result, solution=scene.with_values(values))  # type: ignore[arg-type,return-value]
+
+
+def _as_list(problem: Problem, factor: Factor) -> Factor:
+    """A grid, as its active rows in groups."""
+    if not factor.grid:
+        return factor
+    (groups, columns), run = np.nonzero(factor.active()), factor.row_shape[1]
+    shared = problem.eliminated_slot(factor)
+    slots = tuple(Slot(x.variable, x.index[groups] * run + columns) if x is shared else x for x in factor.slots)
+    rows = jax.tree.map(lambda x: x[groups, columns], factor.per_row) | {"groups": groups.astype(np.int32)}
+    return dataclasses.replace(factor, slots=slots, grid=False, **rows)
+
+
+def _read_by(problem: Problem, rows: list[Array], *names: str) -> dict[str, Bool[Array, "n"]]:
+    """The values that these rows of each factor read."""
+    found = {name: np.zeros(len(problem.variables[name]), bool) for name in names}
+    for factor, chosen in zip(problem.factors, rows):
+        for reader in (x for x in readers(problem, factor) if x.name in found):
+            entries = chosen if reader.groups is None else reader.groups[chosen]
+            found[reader.name].put(reader.index[entries], True, mode="clip")
+    return found
+
+
+def _window(problem: Problem, poses: str, moving: Bool[Array, "cameras"], points: str) -> Indices:
+    """The rows that read a moving pose or a point that one sees, and those that read nothing but what they do."""
+
+    def rows(factor: Factor, marked: dict[str, Array], combine: Any = np.logical_or) -> Int[Array, "n"]:
+        reads = [x.read(marked[x.name]) for x in readers(problem, factor) if x.name in marked]
+        return np.flatnonzero(factor.active() & functools.reduce(combine, reads or [False]))
+
+    seen = _read_by(problem, [rows(factor, {poses: moving}) for factor in problem.factors], points)
+    core = [rows(factor, {poses: moving} | seen) for factor in problem.factors]
+    present = _read_by(problem, core, *problem.variables)
+    needs: Indices = {name: np.flatnonzero(x) for name, x in present.items()}
+    for number, (factor, chosen) in enumerate(zip(problem.factors, core)):
+        reads_points = any(slot.variable == points for slot in factor.slots)
+        needs["rows", number] = chosen if reads_points else rows(factor, present, np.logical_and)
+        if factor.groups is not None:
+            needs["groups", number] = np.flatnonzero(np.bincount(factor.groups[needs["rows", number]]))
+    return needs
+
+
+def _shared(problem: Problem, needs: Indices) -> dict[str, Bool[Array, "n"]]:
+    """The values, besides cameras and points, that rows outside the window read."""
+    outside = [f.active() & ~_marked(f.row_shape[0], needs["rows", n]) for n, f in enumerate(problem.factors)]
+    return _read_by(
+        problem,
+        outside,
+        *(name for name, v in problem.variables.items() if v.role in (None, Role.MOUNT, Role.INVARIANT)),
     )
+
+
+def _extracted(problem: Problem, needs: Indices, padded: Indices) -> Problem:
+    def renumbered(index: Array, key: Any, count: int) -> Array:
+        numbers = np.zeros(count, np.int32)
+        numbers[needs[key]] = np.arange(len(needs[key]))
+        # An index that is out of range stays so, to be refused.
+        return np.where((index >= 0) & (index < count), numbers.take(index, mode="clip"), -1).astype(np.int32)
+
+    factors = []
+    for number, factor in enumerate(problem.factors):
+        rows, slots = padded["rows", number], []
+        per_row = jax.tree.map(lambda x, rows=rows: x.take(rows, 0), factor.per_row)
+        per_row["mask"] = np.arange(len(rows)) < len(needs["rows", number])
+        if factor.groups is not None:
+            per_row["groups"] = renumbered(per_row["groups"], ("groups", number), problem.group_count(factor))
+        for x in readers(problem, factor):
+            entries = rows if x.groups is None else padded["groups", number]
+            slots.append(Slot(x.name, renumbered(x.index[entries], x.name, x.size)))
+        factors.append(dataclasses.replace(factor, slots=tuple(slots), **per_row))
+    variables = {name: jax.tree.map(lambda x, name=name: x[padded[name]], v) for name, v in problem.variables.items()}
+    return Problem(variables, tuple(factors))

@@ -12,11 +12,12 @@ from jaxba.arrays import Array, is_traced
 from jaxba.geometry import se3
 from jaxba.geometry.groups import GROUPS
 from jaxba.geometry.losses import Cauchy
+from jaxba.geometry.similarity import Similarity
+from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
 from jaxba.models.pose_graph.graph import PoseGraph
-from jaxba.models.scene.alignment import in_frame_of_priors
 from jaxba.models.scene.scene import Scene
-from jaxba.models.solve import solve
+from jaxba.models.solve import solve, solve_unaligned
 from jaxba.models.workflows.diagnostics import counted
 from jaxba.models.workflows.local import LocalAdjuster
 from jaxba.models.workflows.partition import partition
@@ -66,7 +67,7 @@ class _Regions:
         calibration = np.atleast_2d(solved.calibration)
         return _Region(poses, image_poses, calibration, placed, solved.local_points[placed], views[placed])
 
-    def _pinned(self, regions: list[_Region]) -> Bool[Array, "regions"]:
+    def held(self, regions: list[_Region]) -> Bool[Array, "regions"]:
         """The regions that a fixed value or a prior holds in the caller's frame."""
         counts = {"poses": len(self.frame_of), "points": len(self.start.local_points)}
         held = {name: np.zeros(count, bool) | getattr(self.fixed, name) for name, count in counts.items()}
@@ -75,7 +76,7 @@ class _Regions:
             held[prior.variable].put(prior.indices[0][slice(None) if prior.mask is None else prior.mask], True)
         return (self.grown & held["poses"]).any(1) | [held["points"][x.point_index].any() for x in regions]
 
-    def similarities(self, regions: list[_Region]) -> Float[Array, "regions 3 4"]:
+    def similarities(self, regions: list[_Region], held: Bool[Array, "regions"]) -> Float[Array, "regions 3 4"]:
         """World from region. A shared image is one more node, whose scale is the distance of the points it sees."""
         edges, measured, weights = [], [], []
         shared = np.flatnonzero(self.grown.sum(0) > 1)
@@ -97,14 +98,14 @@ class _Regions:
             poses.append(measured[-1])
         if not edges:
             return np.array(poses)
-        fixed = np.pad(self._pinned(regions), (0, len(poses) - len(regions)))
+        fixed = np.pad(held, (0, len(poses) - len(regions)))
         arrays = np.array(poses), np.array(edges), np.array(measured, float)
         graph = PoseGraph.from_edges(*arrays, group="Sim3", weights=np.array(weights, float), fixed=fixed)
         return solve(graph, loss=Cauchy(0.05)).solution.poses[: len(regions)]
 
-    def joined(self, regions: list[_Region], similarities: Float[Array, "regions 3 4"]) -> Scene:
+    def joined(self, regions: list[_Region]) -> Scene:
         """Each image comes from its own region, and each point from the one that sees it most."""
-        scene = self.start
+        scene, held = self.start, self.held(regions)
         poses, points, views = (
             scene.local_extrinsics.copy(),
             scene.local_points.copy(),
@@ -113,13 +114,13 @@ class _Regions:
         given = np.atleast_2d(scene.calibration)
         sizes = np.bincount(self.images, minlength=len(self.frame_of))
         change, use = np.zeros(given.shape), np.zeros(len(given))
-        for region, similarity, own, pinned in zip(regions, similarities, self.own, self._pinned(regions)):
+        for region, world_from_region, own, is_held in zip(regions, self.similarities(regions, held), self.own, held):
             frames, better = self.frame_of[own], region.views > views[region.point_index]
             moved_poses, moved_points = region.poses[frames], region.points[better]
-            if not pinned:
-                rotations = moved_poses[..., :3] @ _SIM3.split(similarity)[0].T
-                moved_poses = se3.from_center(rotations, se3.apply(similarity[None], se3.center(moved_poses)))
-                moved_points = se3.apply(similarity[None], moved_points)
+            if not is_held:
+                rotation, shift, scale = _SIM3.split(world_from_region[None])
+                similarity = Similarity(scale, rotation, shift)
+                moved_poses, moved_points = similarity.move_poses(moved_poses), similarity.move_points(moved_points)
             poses[frames], points[region.point_index[better]] = moved_poses, moved_points
             views[region.point_index[better]] = region.views[better]
             share = np.bincount(scene.camera_index[own], sizes[own], len(given))
@@ -162,7 +163,7 @@ class _Regions:
         cost = sum(np.float64(x.cost) for x in parts)
         if scene.local_priors:
             problem = scene.to_problem()
-            cost += solve(dataclasses.replace(problem, factors=problem.factors[1:]), max_iterations=0).cost
+            cost += solve_unaligned(dataclasses.replace(problem, factors=problem.factors[1:]), max_iterations=0).cost
         totals = {
             "cost": cost,
             "rms_error": np.sqrt(squared / len(self.images)),
@@ -197,8 +198,8 @@ def solve_by_regions(
     if not isinstance(regions, int | np.integer) or not isinstance(fixed, Fixed | None):
         raise TypeError("regions must be a whole number, and fixed a jaxba.Fixed")
     fixed = fixed or Fixed()
-    scene.to_problem(fixed)  # checks the masks
-    scene = in_frame_of_priors(jax.device_get(scene), fixed)
+    scene = jax.device_get(scene)
+    scene = in_frame_of_priors(scene, scene.to_problem(fixed))
     parts = _Regions(scene, regions, fixed, options | {"tolerance": max(tolerance, 1e-4)})
     states = [parts.evaluated(scene)]
     for sweep in range(max(sweeps, 0) + 1):
@@ -206,7 +207,7 @@ def solve_by_regions(
             moved, settled = parts.swept(states[-1].solution)
         else:
             solved = [parts.alone(members) for members in parts.grown]
-            moved, settled = parts.joined(solved, parts.similarities(solved)), False
+            moved, settled = parts.joined(solved), False
         candidate = parts.evaluated(moved)
         settled &= states[-1].cost - candidate.cost <= tolerance * candidate.cost
         states.append(candidate if candidate.cost < states[-1].cost else states[-1])

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, where
+from jaxba.arrays import Array, outer
 from jaxba.solver.factors.linearize import linearize
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector, offsets
@@ -21,7 +21,8 @@ _UNDETERMINED = 1e13
 
 class Marginals(NamedTuple):
     blocks: dict[str, Float[Array, "n dof dof"]]  # zero along held axes, and infinite for an undetermined value
-    reduced: Float[Array, "reduced reduced"]
+    reduced: Float[Array, "reduced+1 reduced+1"]  # the last row and column are zeros
+    places: dict[str, Int[Array, "n dof"]]  # in that matrix, with -1 for the axes that are not solved for
     determined: Bool[Array, ""]  # false if the reduced matrix is singular, and nothing here holds
 
 
@@ -35,18 +36,19 @@ def marginals(problem: TiledProblem) -> Marginals:
         determined &= (inverse.diagonal() * system.diagonal.reduced < _UNDETERMINED).all()
 
     informed = from_vector(problem, Vector(system.free.reduced, [x > 0 for x in reduced.inverse_pivots]))
-    blocks = {}
+    blocks, places, padded = {}, {}, jnp.pad(inverse, (0, 1))
     for name, variable in problem.variables.items():
         if name == problem.eliminated:
-            block = _eliminated_blocks(reduced, inverse)
+            block = variable.spread_axes(variable.spread_axes(_eliminated_blocks(reduced, inverse)).mT)
         else:
-            places = offsets(problem)[0][name] + np.arange(len(variable) * variable.width).reshape(
+            own = offsets(problem)[0][name] + jnp.arange(len(variable) * variable.width).reshape(
                 len(variable), variable.width
             )
-            block = inverse[places[:, :, None], places[:, None]]
-        block = where((variable.unfixed() & ~informed[name]).any(1), np.inf, block)
-        blocks[name] = variable.spread_axes(variable.spread_axes(block).mT)
-    return Marginals(blocks, inverse, determined)
+            places[name] = variable.spread_axes(own + 1) - 1
+            block = padded[places[name][:, :, None], places[name][:, None]]
+        unknown = (variable.unfixed() & ~informed[name]).any(1)[:, None, None]
+        blocks[name] = jnp.where(unknown & outer(np.isin(range(variable.dof), variable.free_axes)), np.inf, block)
+    return Marginals(blocks, padded, places, determined)
 
 
 def _eliminated_blocks(reduced: Reduced, inverse: Float[Array, "reduced reduced"]) -> Float[Array, "n e e"]:

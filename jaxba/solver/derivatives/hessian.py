@@ -14,16 +14,14 @@ from jaxtyping import Bool, Int
 from jaxba.arrays import Array, exact_products, first_true, in_precision, pytree, static
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.linearize import System, linearize
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.solvers import LinearSolver, solve_tightly
 from jaxba.solver.lm.rounding import Rounding
+from jaxba.solver.lm.stopping import STATIONARY
+from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus
-
-# At a minimum, a Newton step gains less than this share of one row's cost. It then moves no value by more than about
-# half a percent of that value's standard deviation.
-STATIONARY = 1e-5
 
 
 class _Solved(NamedTuple):
@@ -79,8 +77,8 @@ def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vect
         """Level 2 is exact. Level 1 has Gauss-Newton's blocks for the weak values, and level 0 is all Gauss-Newton."""
         is_exact = (level == 2) | ((level == 1) & ~weak)
         blocks = jax.tree.map(functools.partial(jnp.where, is_exact), exact.eliminated, approximate.eliminated)
-        parts = [dataclasses.replace(part, curvature=jnp.asarray(level > 0, diagonal.dtype)) for part in exact.parts]
-        system = dataclasses.replace(exact, eliminated=blocks, parts=parts)
+        factors = [dataclasses.replace(x, curvature=jnp.asarray(level > 0, diagonal.dtype)) for x in exact.factors]
+        system = dataclasses.replace(exact, eliminated=blocks, factors=factors)
         return eliminate(system, jax.tree.map(jnp.zeros_like, system.diagonal), freeze=True)
 
     def solve(b: Vector) -> _Solved:
@@ -97,7 +95,7 @@ def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vect
                 return x, (report.positive, left / jnp.where(whole > 0, whole, 1))
 
             x, (positive, residual) = reduced.solve(b, solve_reduced)
-            return level, positive, _Solved(x, positive & (level == 2) & ~reduced.bent, residual)
+            return level, positive, _Solved(x, positive & (level == 2) & ~reduced.has_negative_curvature, residual)
 
         start = np.int32(3), False, _Solved(b, False, jnp.zeros((), diagonal.dtype))
         return lax.while_loop(lambda carry: ~carry[1] & (carry[0] > 0), attempt, start)[2]
@@ -130,7 +128,7 @@ def _status(hessian: Hessian, tolerance: float) -> Int[Array, ""]:
     # The probe's solution lies mostly along the weakest directions, whose curvature must stand out from rounding.
     x = probed.x.reduced
     resolved = (x * probe.reduced).sum() >= 30 * jnp.finfo(x.dtype).eps * (x * x * diagonal).sum()
-    if x.dtype.itemsize == 4:  # it cannot show that weak directions are stationary: rounding gains more
+    if x.dtype.itemsize == 4:  # along a weak direction, float32's rounding is larger than the gain to be measured
         resolved &= ~hessian.ill_conditioned
     faults = {
         GradientStatus.NOT_POSITIVE: ~(newton.positive & probed.positive),

@@ -21,10 +21,11 @@ from jaxba.solver.derivatives.hessian import Hessian
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.linearize import gradient
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector
 from jaxba.solver.lm.stages import minimize_in_stages
-from jaxba.solver.lm.step import Settings
+from jaxba.solver.lm.state import Settings
+from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus, Result, Status
 
 
@@ -54,7 +55,7 @@ def _minimize_jvp(primals: Any, tangents: Any) -> Any:
     last = dataclasses.replace(last, polish=jnp.ones_like(last.polish))
     result, remainders = minimize_in_stages(problem, (last,) if tuning().cheap_float64 else (*rough, last))
     at = cast_floats(
-        (problem.with_gauge_held().with_values(result.solution), remainders),
+        (problem.holding(problem.redundant).with_values(result.solution), remainders),
         jax.dtypes.canonicalize_dtype(last.precision),
     )
     hessian = Hessian(*at, last.linear_solver, result.control.ill_conditioned, last.precision)
@@ -81,15 +82,15 @@ def _minimize_jvp(primals: Any, tangents: Any) -> Any:
 
 def _follow_minimum(problem: TiledProblem, solution: Values, hessian: Hessian) -> dict[str, Any]:
     """Fields of the result, by a function whose first derivative is that of the minimum."""
-    observed, values = problem.observed(), {}
+    values = {}
     for name, variable in problem.variables.items():
-        free = variable.unfixed() & observed[name][:, None]
-        values[name] = variable.choose(free, solution[name], variable.values) if variable.width else variable.values
+        given = variable.values
+        values[name] = variable.choose(variable.unfixed(), solution[name], given) if variable.width else given
     first, last = evaluate(problem, problem.values), evaluate(problem, values)
 
     pull = gradient(problem, values)
     step = _newton_step(hessian, pull)
-    moved = problem.retract_separately(values, from_vector(problem, step))
+    moved = problem.retract(values, from_vector(problem, step))
     return {
         "solution": moved,
         "cost": last.cost,  # at a minimum, the cost does not feel the step

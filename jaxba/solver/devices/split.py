@@ -18,8 +18,8 @@ from jaxba.arrays import Array, namespace, pytree, static
 from jaxba.solver.devices.collectives import AXIS
 from jaxba.solver.factors.layout import Layout, arrange
 from jaxba.solver.linear.sparse.clusters import Clusters
-from jaxba.solver.linear.sparse.structure import Structure
-from jaxba.solver.problem import Factor, Problem, Slot, group_count
+from jaxba.solver.linear.sparse.structure import CoupledRows, Structure, coupled_rows
+from jaxba.solver.problem import Factor, Problem, Slot, Variable
 
 Devices = int | Sequence[Any]
 
@@ -39,6 +39,10 @@ def _shares(tree: Any) -> Any:
     return jax.tree.map(Shares, tree)
 
 
+def _share_of(device: int, tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.stacked[device] if _is_shares(x) else x, tree, is_leaf=_is_shares)
+
+
 def mesh_of(devices: Devices) -> Mesh:
     if isinstance(devices, int | np.integer):
         if not 1 <= devices <= jax.device_count():
@@ -48,10 +52,6 @@ def mesh_of(devices: Devices) -> Mesh:
     if not listed or not all(isinstance(x, jax.Device) for x in listed) or len(set(listed)) < len(listed):
         raise ValueError(f"devices must be a count, or a list of different ones from jax.devices(); got {devices!r}")
     return Mesh(np.array(devices), (AXIS,))
-
-
-def _eliminated_slot(problem: Problem, factor: Factor) -> Slot | None:
-    return next((slot for slot in factor.slots if slot.variable == problem.eliminated), None)
 
 
 @pytree
@@ -66,7 +66,7 @@ class Split:
     def of(cls, problem: Problem, mesh: Mesh) -> "Split":
         if not problem.eliminated or not len(problem.variables[problem.eliminated]):
             raise ValueError("only a problem with points can be split over devices, and a pose graph cannot")
-        slots = [(factor, _eliminated_slot(problem, factor)) for factor in problem.factors]
+        slots = [(factor, problem.eliminated_slot(factor)) for factor in problem.factors]
         runs = {factor.row_shape[1] for factor, slot in slots if slot and factor.grid}
         if len(runs) > 1:
             raise ValueError("grids of different widths cannot be split over devices")
@@ -86,30 +86,36 @@ class Split:
         """`whole`, with each device's own layout for the factors that are dealt out."""
 
         def stacked(factor: Factor, rows: Array) -> Layout:
-            each = [arrange(np.asarray(factor.groups)[own], group_count(problem, factor)) for own in rows]
+            each = [
+                arrange(np.take(np.asarray(factor.groups), own, mode="clip"), problem.group_count(factor))
+                for own in rows
+            ]
             return jax.tree.map(lambda *x: Shares(np.stack(x)), *each)
 
         parts = zip(problem.factors, self.rows, whole)
         return tuple(layout if rows is None else stacked(factor, rows) for factor, rows, layout in parts)
 
-    def joined(self, layouts: Sequence[Layout | None]) -> tuple[Layout | None, ...]:
-        """The devices' layouts one after another, in the whole problem's rows."""
+    def coupled_rows(self, problem: Problem, layouts: Sequence[Layout | None]) -> CoupledRows:
+        """Those of each device, one after another. `place_count` is that of one device."""
 
-        def join(layout: Layout, rows: Array) -> Layout:
-            own = layout.rows.stacked
-            found = np.where(own >= 0, np.take_along_axis(rows, own.reshape(len(own), -1), 1).reshape(own.shape), -1)
-            return Layout(found.reshape(-1, own.shape[-1]), layout.groups.stacked.ravel())
+        def graph_only(factor: Factor) -> Factor:
+            slots, groups = jax.device_get((factor.slots, factor.groups))
+            return Factor(factor.residual, slots, mask=np.ones(factor.row_shape, bool), groups=groups, grid=factor.grid)
 
-        return tuple(layout if rows is None else join(layout, rows) for layout, rows in zip(layouts, self.rows))  # type: ignore[arg-type]
+        def blank(v: Variable) -> Variable:
+            return Variable(np.broadcast_to(np.False_, v.values.shape), v.manifold, None, v.eliminate, v.axes)
 
-    def structure(self, whole: Structure, joined: Sequence[Layout | None]) -> Structure | None:
-        """Leaves each device its own columns of the clusters, in a structure that was made for the joined layouts."""
-        sizes = [
-            layout.rows.size // self.mesh.size for layout, rows in zip(joined, self.rows) if layout and rows is not None
-        ]
-        if len(sizes) != 1:
-            return None
-        size, devices = sizes[0], np.arange(self.mesh.size, dtype=np.int32)[:, None, None]
+        graph = Problem(
+            {name: blank(v) for name, v in problem.variables.items()}, tuple(map(graph_only, problem.factors))
+        )
+        dealt, count = (self.problem(graph), layouts), self.mesh.size
+        each = [coupled_rows(*_share_of(device, dealt)) for device in range(count)]
+        joined = [(x.groups, x.values * count + i, x.places + i * x.place_count) for i, x in enumerate(each)]
+        return CoupledRows._make([*np.concatenate(joined, 1), each[0].place_count])
+
+    def structure(self, whole: Structure, size: int) -> Structure:
+        """Leaves each device its own columns of the clusters. Each has `size` places."""
+        devices = np.arange(self.mesh.size, dtype=np.int32)[:, None, None]
 
         def dealt(clusters: Clusters) -> Clusters:
             foreign = clusters.rows.max(1) // size != devices
@@ -142,15 +148,15 @@ class Split:
         return Problem(problem.variables | {name: jax.tree.map(self.deal, problem.variables[name])}, tuple(factors))
 
     def _factor(self, problem: Problem, factor: Factor, rows: Array | None) -> Factor:
-        xp, slot, count = namespace(factor, rows), _eliminated_slot(problem, factor), self.mesh.size
+        xp, slot, count = namespace(factor, rows), problem.eliminated_slot(factor), self.mesh.size
         devices = np.arange(count, dtype=np.int32)[:, None]
-        mask = xp.ones(factor.row_shape, bool) if factor.mask is None else factor.mask
+        mask = factor.unmasked()
         if not slot:
             first = (devices == 0).reshape(count, *[1] * mask.ndim)
             return dataclasses.replace(factor, mask=Shares(first & mask[None]))
-        per_row = {name: getattr(factor, name) for name in ("data", "weights", "information", "trusted", "groups")}
+        per_row = factor.per_row | {"mask": mask}
         if factor.grid:
-            return dataclasses.replace(factor, **_shares(jax.tree.map(self._columns, per_row | {"mask": mask})))
+            return dataclasses.replace(factor, **_shares(jax.tree.map(self._columns, per_row)))
 
         index = slot.index[None] if rows is None else xp.take(slot.index, rows, mode="clip")
         block, column = xp.divmod(index, self.run)
@@ -161,7 +167,7 @@ class Split:
         slots = tuple(Slot(each.variable, Shares(local)) if each is slot else each for each in factor.slots)
         if rows is None:
             return dataclasses.replace(factor, slots=slots, mask=Shares(owned & mask[None]))
-        taken = jax.tree.map(lambda x: xp.take(x, rows, 0, mode="clip"), per_row | {"mask": mask})
+        taken = jax.tree.map(lambda x: xp.take(x, rows, 0, mode="clip"), per_row)
         taken["mask"] &= rows >= 0
         return dataclasses.replace(factor, slots=slots, **_shares(taken))
 
@@ -180,11 +186,8 @@ class Split:
         """Runs `function` on each device's share of the arguments. All must return the same."""
 
         def own(*arguments: Any) -> Any:
-            return function(
-                *jax.tree.map(lambda x: x.stacked[0] if _is_shares(x) else x, arguments, is_leaf=_is_shares)
-            )
+            return function(*_share_of(0, arguments))
 
         specs = jax.tree.map(lambda x: PartitionSpec(*[AXIS] * _is_shares(x)), arguments, is_leaf=_is_shares)
-        return jax.shard_map(own, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)(
-            *arguments
-        )
+        sharded = jax.shard_map(own, mesh=self.mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+        return sharded(*arguments)

@@ -7,9 +7,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxba.arrays import Array, pytree
+from jaxba.solver.backend import tile_sums
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.tiles import Row, TiledFactor, TiledProblem, Values
-from jaxba.solver.kernels import tile_sums
+from jaxba.solver.factors.tiles import TiledFactor, TiledProblem
+from jaxba.solver.manifolds import Values
+from jaxba.solver.rows import Row
 
 
 @pytree

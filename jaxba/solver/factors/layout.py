@@ -1,32 +1,15 @@
 """Arranges rows as `[tiles, rows]`, so that all rows of a tile share a group, and moves numbers to and from tiles."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, has_x64, is_traced, namespace, pytree, static
-from jaxba.solver.backend import tuning
-
-_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-
-
-def take(table: Array, index: Int[Array, "..."]) -> Array:
-    """`table[index]` for indices known to be in range."""
-    return jnp.asarray(table).at[index].get(**_IN_BOUNDS)
-
-
-def add_at(size: int, index: Int[Array, "..."], values: Array) -> Array:
-    """Sums `values` into `size` bins, for indices known to be in range."""
-    return jnp.zeros((size, *values.shape[index.ndim :]), values.dtype).at[index].add(values, **_IN_BOUNDS)
-
-
-def dot(a: Iterable[Array], b: Iterable[Array]) -> Array:
-    """The inner product of two vectors whose entries are arrays."""
-    return sum(x * y for x, y in zip(a, b))
+from jaxba.arrays import IN_BOUNDS, Array, has_x64, is_traced, namespace, pytree, static, take
+from jaxba.solver.backend import side_by_side, tuning
 
 
 @pytree
@@ -101,23 +84,15 @@ class RowIndex:
     def take(self, column: Array) -> Array:
         return take(column.reshape(-1, self.rows) if self.by_block else column, self.index)
 
-    def max(self, values: Int[Array, "tiles rows"]) -> Int[Array, "n"]:
-        """The largest number among the rows that read each value, and at least -1."""
-        shape = (self.count // self.rows, self.rows) if self.by_block else (self.count,)
-        return jnp.full(shape, -1, values.dtype).at[self.index].max(values, **_IN_BOUNDS).ravel()
-
     def zeros(self, columns: int, dtype: Any) -> list[Array]:
-        """Totals for `add`. Four numbers side by side are one instruction on a CPU, and share a sector on a GPU."""
+        """Totals for `add`, which scatters several numbers side by side."""
         if self.by_block:
             return [jnp.zeros((self.count // self.rows, self.rows), dtype)] * columns
-        widths = (min(columns - start, 4) for start in range(0, columns, 4))
-        return [jnp.zeros((self.count, width + (width == 3)), dtype) for width in widths]
+        return [jnp.zeros((self.count, x.shape[-1]), dtype) for x in side_by_side([np.zeros(())] * columns)]
 
     def add(self, totals: list[Array], columns: Sequence[Float[Array, "tiles rows"]]) -> list[Array]:
-        if not self.by_block:
-            fours = (columns[start : start + 4] for start in range(0, len(columns), 4))
-            columns = [jnp.stack([*four, *[jnp.zeros_like(four[0])] * (len(four) == 3)], -1) for four in fours]
-        return [total.at[self.index].add(x, **_IN_BOUNDS) for total, x in zip(totals, columns)]
+        columns = columns if self.by_block else side_by_side(columns)
+        return [total.at[self.index].add(x, **IN_BOUNDS) for total, x in zip(totals, columns)]
 
     def columns(self, totals: list[Array], count: int) -> list[Float[Array, "n"]]:
         if self.by_block:

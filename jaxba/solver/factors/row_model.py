@@ -1,4 +1,4 @@
-"""The derivatives of one row, in plain array style. `scalarize` turns each into one kernel over all rows."""
+"""The derivatives of one row, in plain array style. Both kinds of linearised factor run them over all rows."""
 
 import dataclasses
 import functools
@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxba.arrays import Array
-from jaxba.solver.factors.tiles import Row
-from jaxba.solver.manifolds import POSE
 from jaxba.solver.problem import Variable
+from jaxba.solver.rows import Row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,8 @@ class RowModel:
     variables: list[Variable]
     values: list[Array]
     row: Row
-    depth_damping: Float[Array, "2"] | None = None  # see `anchors.depth_damping`
+    depth_damping: Float[Array, "2"] | None = None  # see `Anchors.depth_damping`
+    sideways_column: int = 0  # of the Jacobian, which scales that damping
 
     @property
     def ranges(self) -> list[slice]:
@@ -43,12 +43,15 @@ class RowModel:
     def zero(self) -> Float[Array, "c+e"]:
         return jnp.zeros(sum(variable.width for variable in self.variables), self.values[0].dtype)
 
-    def _call_moved(self, function: Any, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
-        slots = zip(self.variables, self.values, self.ranges)
-        return self.row.call(function, [v.retract_one(x, step[axes]) for v, x, axes in slots])
+    def moved_values(self, step: Float[Array, "c+e"]) -> list[Array]:
+        return [v.retract_one(x, step[axes]) for v, x, axes in zip(self.variables, self.values, self.ranges)]
 
     def moved(self, step: Float[Array, "c+e"]) -> Float[Array, "m"]:
-        return self._call_moved(self.function, step)
+        return self.row.call(self.function, self.moved_values(step))
+
+    def cost(self, step: Float[Array, "c+e"]) -> Float[Array, ""]:
+        residual = self.moved(step)
+        return self.row.cost(residual @ self.row.inform(residual))
 
     @functools.cached_property
     def residual(self) -> Float[Array, "m"]:
@@ -74,15 +77,13 @@ class RowModel:
         return jax.vjp(self.moved, self.zero)[1](self.weigh(self.row.call(self.function, values)))[0]
 
     def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
-        return self._call_moved(self.depth, step)[:1]
+        return self.row.call(self.depth, self.moved_values(step))[:1]  # type: ignore[arg-type]
 
     @functools.cached_property
     def _depth_stiffness(self) -> Float[Array, ""]:
         """One column of the Jacobian tells how much the row knows about its point: that of a sideways step."""
-        poses = [(v, axes) for v, axes in zip(self.variables, self.ranges) if v.manifold is POSE and 3 in v.free_axes]
-        if not poses or self.depth_damping is None:
-            return jnp.zeros((), self.zero.dtype)
-        column = self.jacobian[:, poses[0][1].start + poses[0][0].free_axes.index(3)]
+        assert self.depth_damping is not None
+        column = self.jacobian[:, self.sideways_column]
         nearness = 1 / self._moved_depth(self.zero)[0]  # a projection has this already
         return (column @ self.weigh(column)) * (self.depth_damping[0] + self.depth_damping[1] * nearness**2)
 
@@ -91,27 +92,24 @@ class RowModel:
         moved = self.moved(step)
         return moved if self.depth_damping is None else jnp.concatenate([moved, self._moved_depth(step)])
 
-    def _weigh_model(self, x: Float[Array, "M ..."]) -> Float[Array, "M ..."]:
+    def weigh_model(self, x: Float[Array, "M ..."]) -> Float[Array, "M ..."]:
         if self.depth_damping is None:
             return self.weigh(x)
         return jnp.concatenate([self.weigh(x[:-1]), self._depth_stiffness * x[-1:]])
 
     @functools.cached_property
-    def _model_jacobian(self) -> Float[Array, "M c+e"]:
-        return self.jacobian if self.depth_damping is None else jax.jacfwd(self._model)(self.zero)
+    def model_jacobian(self) -> Float[Array, "M c+e"]:
+        if self.depth_damping is None:
+            return self.jacobian
+        return jnp.concatenate([self.jacobian, jax.jacfwd(self._moved_depth)(self.zero)])
 
     def hessian_times(self, step: Float[Array, "c+e"], curvature: Array | None) -> Float[Array, "c+e"]:
         """The product without the Jacobian, which takes fewer operations than to load it would."""
         change = jax.jvp(self._model, (self.zero,), (step,))[1]
-        product = jax.vjp(self._model, self.zero)[1](self._weigh_model(change))[0]
+        product = jax.vjp(self._model, self.zero)[1](self.weigh_model(change))[0]
         if curvature is None:
             return product
-
-        def cost(step: Array) -> Array:
-            residual = self.moved(step)
-            return self.row.cost(residual @ self.row.inform(residual))
-
-        return product + curvature * (jax.jvp(jax.grad(cost), (self.zero,), (step,))[1] - product)
+        return product + curvature * (jax.jvp(jax.grad(self.cost), (self.zero,), (step,))[1] - product)
 
     def first_terms(self, axes: Float[Array, "e e"] | None, curvature: Array | None) -> Float[Array, "terms"]:
         """The gradient and the Gauss-Newton diagonal of the reduced axes, then the gradient and the Hessian's lower
@@ -121,8 +119,8 @@ class RowModel:
         c, size, m = self.reduced_size, len(self.zero), len(self.residual)
         anchored = axes is not None
         axes = jnp.eye(size - c, dtype=self.zero.dtype) if axes is None else axes
-        jacobian = jnp.concatenate([self._model_jacobian[:, :c], self._model_jacobian[:, c:] @ axes.T], 1)
-        weighted = self._weigh_model(jacobian)
+        jacobian = jnp.concatenate([self.model_jacobian[:, :c], self.model_jacobian[:, c:] @ axes.T], 1)
+        weighted = self.weigh_model(jacobian)
         block = jacobian[:, c:].T @ weighted[:, c:]
         steps = jnp.pad(axes, ((0, 0), (c, 0)))
         if curvature is not None and block.size:
@@ -137,18 +135,18 @@ class RowModel:
 
     def coupling(self, root: Float[Array, "e e"]) -> Float[Array, "c e"]:
         """E, such that the row's share of W C^-1 W^T is E E^T, where C^-1 = root^T root."""
-        c, jacobian = self.reduced_size, self._model_jacobian
-        return jacobian[:, :c].T @ self._weigh_model(jacobian[:, c:] @ root.T)
+        c, jacobian = self.reduced_size, self.model_jacobian
+        return jacobian[:, :c].T @ self.weigh_model(jacobian[:, c:] @ root.T)
 
     def block_root(self, root: Float[Array, "e e"] | None) -> Float[Array, "M c"]:
         """F, such that F^T F is the row's reduced block, less its own E E^T if `root` is given."""
         if root is not None and self.depth_damping is not None:  # a preconditioner does as well without
             return dataclasses.replace(self, depth_damping=None).block_root(root)
-        c, jacobian = self.reduced_size, self._model_jacobian
-        middle = self._weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
+        c, jacobian = self.reduced_size, self.model_jacobian
+        middle = self.weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
         sizes = [middle[k, k] for k in range(len(middle))]
         if root is not None:
-            absorbed = self._weigh_model(jacobian[:, c:] @ root.T)
+            absorbed = self.weigh_model(jacobian[:, c:] @ root.T)
             middle -= absorbed @ absorbed.T
         return _upper_root(middle, sizes) @ jacobian[:, :c]
 

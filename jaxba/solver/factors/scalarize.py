@@ -3,7 +3,7 @@
 Under plain `vmap`, a residual's 3x3 products and its Jacobian's identity seeds become arrays with tiny inner axes,
 which XLA compiles to slow code. Here the function is traced once and replayed on NumPy arrays of scalar nodes. Slicing
 and stacking vanish, zeros and ones fold away, equal terms merge, and each operation that is left runs on a whole
-`[tiles, rows]` array. A function that cannot be replayed like this runs under `vmap` instead.
+`[tiles, rows]` array. A function that cannot be replayed like this raises `NotScalarError`.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal, jaxpr_as_fun
+from jax.extend.core import Literal
 
 from jaxba.arrays import Array, is_traced, pytree, renewing_constants, static
 
@@ -39,8 +39,8 @@ Scalar = Node | np.generic
 Scalars = np.ndarray  # of dtype object, holding `Scalar`s
 
 
-class _NotScalarError(Exception):
-    pass
+class NotScalarError(Exception):
+    """The function is too large to replay scalar by scalar, or uses a primitive that has no rule here."""
 
 
 def scalars(items: Iterable[Any], shape: Sequence[int]) -> Scalars:
@@ -66,20 +66,22 @@ class Columns:
     def is_shared(self) -> bool:
         return not isinstance(self.arrays, list) and self.arrays.shape == self.shape
 
-    @property
-    def is_large(self) -> bool:
-        return self.is_shared and math.prod(self.shape) > MAX_INPUT_SIZE
-
     def entries(self) -> list[Array]:
         if isinstance(self.arrays, list):
             return self.arrays
+        if math.prod(self.shape) > MAX_INPUT_SIZE:
+            raise NotScalarError
         flat = self.arrays.reshape(math.prod(self.shape), *self.arrays.shape[len(self.shape) :])
         return [lax.index_in_dim(flat, i, keepdims=False) for i in range(len(flat))]
 
     def nodes(self) -> Scalars:
-        if self.is_large:
-            raise _NotScalarError
         return scalars((Node(array.dtype, array) for array in self.entries()), self.shape)
+
+    def rows_first(self) -> Array:
+        """One array that broadcasts to `[tiles, rows, *shape]`."""
+        if isinstance(self.arrays, list):
+            return jnp.stack(self.arrays, -1).reshape(*self.arrays[0].shape, *self.shape)
+        return jnp.moveaxis(self.arrays, (-2, -1), (0, 1))
 
 
 def shared(array: Array) -> Columns:
@@ -108,7 +110,7 @@ def _broadcast(arrays: list[Array]) -> list[Array]:
     return [x if x.shape == shape else lax.broadcast_in_dim(x, shape, range(x.ndim)) for x in arrays]
 
 
-def map_rows(function: Callable[..., Any], *arguments: Any, differentiable: bool) -> Any:
+def map_scalars(function: Callable[..., Any], *arguments: Any, differentiable: bool) -> Any:
     """Applies `function` to pytrees of `Columns`, and returns its outputs as `Scalars`.
 
     Custom derivative rules inside `function` survive only if `differentiable` is set.
@@ -117,23 +119,8 @@ def map_rows(function: Callable[..., Any], *arguments: Any, differentiable: bool
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
     with renewing_constants():
         traced, output_types = jax.make_jaxpr(function, return_shape=True)(*jax.tree.unflatten(structure, types))
-    try:
-        outputs = _Replay(differentiable).run(traced, [leaf.nodes() for leaf in leaves])
-    except _NotScalarError:
-        outputs = _vmap_rows(jaxpr_as_fun(traced), leaves)
+    outputs = _Replay(differentiable).run(traced, [leaf.nodes() for leaf in leaves])
     return jax.tree.unflatten(jax.tree.structure(output_types), outputs)
-
-
-def _vmap_rows(function: Callable[..., Any], leaves: list[Columns]) -> list[Scalars]:
-    def stack(leaf: Columns) -> tuple[Array, int | None]:
-        if leaf.is_shared:
-            return leaf.arrays, None
-        return jnp.stack([jnp.broadcast_to(x, rows) for x in leaf.entries()], -1).reshape(-1, *leaf.shape), 0
-
-    rows = np.broadcast_shapes(*(leaf.entries()[0].shape for leaf in leaves if not leaf.is_shared))
-    arrays, axes = zip(*map(stack, leaves))
-    outputs = jax.vmap(function, axes)(*arrays)
-    return [Columns(jnp.moveaxis(x, 0, -1).reshape(*x.shape[1:], *rows), x.shape[1:]).nodes() for x in outputs]
 
 
 def _constants(array: Array, dtype: Any) -> Scalars:
@@ -215,7 +202,7 @@ class _Replay:
 
         for equation in jaxpr.eqns:
             if any(math.prod(v.aval.shape) > MAX_OPERATIONS for v in equation.outvars):
-                raise _NotScalarError
+                raise NotScalarError
             results = self.equation(equation, [read(v) for v in equation.invars])
             results = results if equation.primitive.multiple_results else [results]
             values.update((v, x if _is_split(x) else scalars([x], ())) for v, x in zip(equation.outvars, results))
@@ -229,7 +216,9 @@ class _Replay:
             return _MOVES[name](*operands, **parameters)
         output = equation.outvars[0].aval if equation.outvars else None
         if output is None:
-            raise _NotScalarError
+            raise NotScalarError
+        if name == "scatter-add":
+            return self.scatter_add(equation, *operands)
         if name in _INDEXED:
             return self.indexed(equation, operands, _INDEXED[name])
         if name == "dot_general" and all(v.aval.dtype == output.dtype for v in equation.invars):
@@ -249,13 +238,13 @@ class _Replay:
             bind = functools.partial(equation.primitive.bind, **parameters)
             apply = functools.partial(self.elementwise, name, bind, output.dtype)
         else:
-            raise _NotScalarError
+            raise NotScalarError
         return scalars(map(apply, *(np.broadcast_to(x, output.shape).flat for x in operands)), output.shape)
 
     def indexed(self, equation: Any, operands: list[Scalars], index_operands: slice) -> Scalars:
         """Runs the primitive itself on entry numbers, to see where the entries go."""
         if any(isinstance(x, Node) for index in operands[index_operands] for x in index.flat):
-            raise _NotScalarError
+            raise NotScalarError
         entries: list[Scalar] = []
         numbered = []
         for position, (operand, variable) in enumerate(zip(operands, equation.invars)):
@@ -269,8 +258,20 @@ class _Replay:
         with jax.ensure_compile_time_eval():
             moved = np.asarray(equation.primitive.bind(*numbered, **parameters))
         if np.isnan(moved).any():
-            raise _NotScalarError  # an index is out of bounds
+            raise NotScalarError  # an index is out of bounds
         return scalars((entries[int(i)] for i in moved.flat), moved.shape)
+
+    def scatter_add(self, equation: Any, base: Scalars, index: Scalars, updates: Scalars) -> Scalars:
+        """The transpose of indexing. It scatters one update at a time, to see where each goes."""
+        if any(isinstance(x, Node) for x in index.flat) or updates.size > MAX_INPUT_SIZE:
+            raise NotScalarError
+        dtype, totals = equation.outvars[0].aval.dtype, list(base.flat)
+        fixed = np.zeros(base.shape, dtype), index.astype(equation.invars[1].aval.dtype)
+        with jax.ensure_compile_time_eval():
+            for update, unit in zip(updates.flat, np.eye(updates.size, dtype=dtype).reshape(-1, *updates.shape)):
+                for place in np.flatnonzero(equation.primitive.bind(*fixed, unit, **equation.params)):
+                    totals[place] = self.arithmetic("add", totals[place], update)
+        return scalars(totals, base.shape)
 
     def dot(self, a: Scalars, b: Scalars, dimension_numbers: Any, output: Any) -> Scalars:
         def arrange(x: Scalars, summed: Any, batch: Any) -> Scalars:
@@ -319,7 +320,7 @@ class _Replay:
                 return dtype.type(_ELEMENTWISE[name](*operands))
         key = name, dtype, frozenset(keys) if name in ("add", "mul") else tuple(keys)
         if len(self.nodes) > MAX_OPERATIONS:
-            raise _NotScalarError
+            raise NotScalarError
         return self.nodes.setdefault(key, Node(dtype, None, operation, operands))
 
 

@@ -9,9 +9,8 @@ import itertools
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, pytree
+from jaxba.arrays import Array, dot, pytree
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import dot
 from jaxba.solver.factors.tiles import TiledProblem
 
 

@@ -10,46 +10,41 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, where
+from jaxba.arrays import Array, add_at, take, where
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import add_at, stable_order, take
-from jaxba.solver.factors.recomputed import Part
-from jaxba.solver.factors.row_model import RowModel
+from jaxba.solver.factors.layout import stable_order
+from jaxba.solver.factors.linearized import LinearizedFactor
 from jaxba.solver.linear.schur import Reduced
 
 # W is made dense for this many numbers at a time.
 _CHUNK = 2**25
 MAX_UNKNOWNS = 20_000
-# Where the product with a dense W takes more than a few flops, pairs of rows may be cheaper: this many at a time,
-# with each entry of a pair's block as dear as so many flops.
-_FEW_FLOPS, _PAIRS, _FLOPS_PER_ENTRY = 2e9, 2048, 200
+# S can also be summed from pairs of rows, this many at a time. That is considered once the product with a dense W
+# takes more than `_FEW_FLOPS`, and chosen if it is cheaper at `_FLOPS_PER_ENTRY` for each entry of a pair's block.
+_PAIRS, _FEW_FLOPS, _FLOPS_PER_ENTRY = 2048, 2e9, 200
 
 
 def coupling_chunks(reduced: Reduced) -> tuple[int, Callable[[Array], Float[Array, "reduced runs e run"]]]:
     """E, with W C^-1 W^T = E E^T, for a chunk of eliminated values at a time: how many chunks, and how to make one."""
-    coupled = []
-    for part in reduced.system.parts:
-        if part.e:
-            entries = part.map(RowModel.coupling, reduced.row_roots())
-            rows = [entries[i * part.e : (i + 1) * part.e] for i in range(part.c)]
-            coupled.append((part.row_index, part.factor.to_tiles(part.columns), rows))
-    if not coupled:
+    factors = reduced.system.coupling_factors
+    if not factors:
         return 0, jnp.asarray
 
-    size, width, count = reduced.size, len(reduced.inverse_pivots), coupled[0][0].count
-    run = coupled[0][0].rows if all(x.by_block and x.rows == coupled[0][0].rows for x, _, _ in coupled) else 1
-    chunks = -(-count * width * size // _CHUNK)
-    runs = -(-count // run // chunks)
+    size, width, first = reduced.size, len(reduced.inverse_pivots), factors[0].row_index
+    run = first.rows if all(x.row_index.by_block and x.row_index.rows == first.rows for x in factors) else 1
+    chunks = -(-first.count * width * size // _CHUNK)
+    runs = -(-first.count // run // chunks)
+    whitened = [factor.coupling(reduced.row_roots(), 1 if run > 1 else 2) for factor in factors]
 
     def make(chunk: Array) -> Array:
         dense = jnp.zeros((size, runs, width * run), reduced.damping.dtype)
-        for index, columns, whitened in coupled:
+        for factor, entries in zip(factors, whitened):
+            columns = factor.factor.to_tiles(factor.columns)
             if run > 1:
-                places = index.index[:, None]
-                entries = jnp.stack([jnp.concatenate(e, 1) for e in whitened], 1)
+                places, entries = factor.row_index.index[:, None], entries.reshape(*columns.shape, -1)
             else:
-                places, columns = index.per_row()[:, None], columns[:, :, None]
-                entries = jnp.stack([jnp.stack(e, -1) for e in whitened], 1)
+                places, columns = factor.row_index.per_row()[..., None], columns[:, None]
+                entries = entries.reshape(*entries.shape[:2], factor.c, width)
             dense = dense.at[columns, places - chunk * runs].add(entries, mode="drop", wrap_negative_indices=False)
         return dense.reshape(size, runs, width, run)
 
@@ -63,27 +58,27 @@ class _Pairs(NamedTuple):
     partners: Int[Array, "places"]
 
     @classmethod
-    def of(cls, part: Part) -> "_Pairs":
-        count = part.row_index.count
-        keys = jnp.where(part.factor.active(), part.row_index.per_row(), count).ravel()
+    def of(cls, factor: LinearizedFactor) -> "_Pairs":
+        count = factor.row_index.count
+        keys = jnp.where(factor.factor.active, factor.row_index.per_row(), count).ravel()
         order, lengths = stable_order(keys, count + 1), add_at(count + 1, keys, jnp.ones(len(keys), np.int32))
         keys, starts = take(keys, order), jnp.cumsum(lengths, dtype=np.int32) - lengths
         return cls(order, jnp.where(keys < count, jnp.arange(len(keys), dtype=np.int32) - take(starts, keys) + 1, 0))
 
 
-def _subtract_pairs(matrix: Array, reduced: Reduced, part: Part, pairs: _Pairs, wanted: Array) -> Array:
+def _subtract_pairs(matrix: Array, reduced: Reduced, factor: LinearizedFactor, pairs: _Pairs, wanted: Array) -> Array:
     """Takes W C^-1 W^T away one pair of rows at a time, in a time that goes with their number, whatever the graph."""
-    entries = jnp.stack([x.ravel() for x in part.map(RowModel.coupling, reduced.row_roots())], 1)
-    columns, ends = part.factor.to_tiles(part.columns), jnp.cumsum(pairs.partners, dtype=np.int32)
+    entries = factor.coupling(reduced.row_roots(), 2).reshape(-1, factor.c * factor.e)
+    columns, ends = factor.factor.to_tiles(factor.columns), jnp.cumsum(pairs.partners, dtype=np.int32)
 
     def subtract(chunk: Array, half: Array) -> Array:
         numbers = chunk * _PAIRS + jnp.arange(_PAIRS, dtype=np.int32)
         later = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
         lag = jnp.maximum(take(ends, later) - 1 - numbers, 0)
         places = take(pairs.places, later), take(pairs.places, later - lag)
-        a, b = (take(entries, place).reshape(-1, part.c, part.e) for place in places)
-        rows, across = (take(columns, place // part.row_index.rows) for place in places)
-        products = sum(a[:, :, None, k] * b[:, None, :, k] for k in range(part.e))
+        a, b = (take(entries, place).reshape(-1, factor.c, factor.e) for place in places)
+        rows, across = (take(columns, place // factor.row_index.rows) for place in places)
+        products = sum(a[:, :, None, k] * b[:, None, :, k] for k in range(factor.e))
         products = where(numbers < ends[-1], where(lag == 0, products / 2, products), 0)
         return half.at[rows[:, :, None], across[:, None]].add(-products, mode="promise_in_bounds")
 
@@ -94,9 +89,9 @@ def _subtract_pairs(matrix: Array, reduced: Reduced, part: Part, pairs: _Pairs, 
 def reduced_matrix(reduced: Reduced) -> Float[Array, "reduced reduced"]:
     """S, before held unknowns are taken out."""
     matrix = jnp.zeros((reduced.size, reduced.size), reduced.damping.dtype)
-    for part in reduced.system.parts:
-        matrix = matrix.at[part.columns[:, :, None], part.columns[:, None]].add(part.reduced_blocks(None))
-    coupled = [part for part in reduced.system.parts if part.e]
+    for factor in reduced.system.reduced_factors:
+        matrix = matrix.at[factor.columns[:, :, None], factor.columns[:, None]].add(factor.reduced_blocks(None))
+    coupled = reduced.system.coupling_factors
     flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
     by_pairs = None
     if len(coupled) == 1 and flops > _FEW_FLOPS:

@@ -10,24 +10,23 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, where
-from jaxba.solver.backend import tuning
+from jaxba.arrays import Array, add_at, all_finite, outer, take, where
+from jaxba.solver.backend import invert_small, tuning
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import add_at, take
-from jaxba.solver.kernels import invert_small
-from jaxba.solver.linear.recycling import Memory
+from jaxba.solver.factors.linearized import LinearizedFactor
+from jaxba.solver.linear.recycling import Directions
 from jaxba.solver.linear.schur import Reduced
 
 Operator = Callable[[Array], Array]
 
-# The rest of a step costs about this many iterations, so to stop sooner on a small gain saves little.
+# The rest of an LM iteration costs about as much as this many PCG steps, so stopping PCG sooner saves little.
 _FEWEST = 10
 
 
 class Report(NamedTuple):
     iterations: Int[Array, ""]
     positive: Bool[Array, ""]  # no direction of negative curvature was met
-    memory: Memory | None = None
+    directions: Directions | None = None
     finished: Bool[Array, ""] = np.True_  # it did not run into the limit on iterations
 
 
@@ -38,31 +37,29 @@ def block_preconditioner(reduced: Reduced) -> Partial:
     its residual (additive Schwarz).
     """
     size, free, dtype = reduced.size, reduced.system.free.reduced, reduced.damping.dtype
-    parts = reduced.system.parts
-    roots = reduced.row_roots()
-    matrices = collectives.total([part.reduced_blocks(roots) for part in parts])
-    diagonal_blocks: dict[str, Array] = {}  # row i holds the entries of S that lie within the variable of unknown i
-    for part, matrix in zip(parts, matrices):
-        for name, axes in part.spans():
-            diagonal_blocks[name] = diagonal_blocks.get(name, 0) + add_at(
-                size, part.columns[:, axes], matrix[:, axes, axes]
-            )
+    factors, roots = reduced.system.reduced_factors, reduced.row_roots()
+    matrices = collectives.total([factor.reduced_blocks(roots) for factor in factors])
+    diagonal_blocks: dict[str, Array] = {}  # row i holds the entries of S that lie within the value of unknown i
+    for factor, matrix in zip(factors, matrices):
+        for name, axes in _axes_by_variable(factor).items():
+            blocks = add_at(size, factor.columns[:, axes], matrix[:, axes[:, :, None], axes[:, None]])
+            diagonal_blocks[name] = diagonal_blocks.get(name, 0) + blocks
 
     scale = jnp.where(free, lax.rsqrt(reduced.system.diagonal.reduced + reduced.damping), 0)
     covered = jnp.zeros(size, bool)
     patches = []
-    for part, matrix in zip(parts, matrices):
-        columns, identity = part.columns, jnp.eye(part.c, dtype=dtype)
-        for name, axes in part.spans():
-            matrix = matrix.at[:, axes, axes].set(take(diagonal_blocks[name], columns[:, axes]))
+    for factor, matrix in zip(factors, matrices):
+        columns, identity = factor.columns, jnp.eye(factor.c, dtype=dtype)
+        for name, axes in _axes_by_variable(factor).items():
+            matrix = matrix.at[:, axes[:, :, None], axes[:, None]].set(take(diagonal_blocks[name], columns[:, axes]))
         ridge = jnp.where(free, reduced.damping * scale**2 + 8 * jnp.finfo(dtype).eps, 1)
-        scaled = matrix * _outer(take(scale, columns)) + take(ridge, columns)[:, None] * identity[None]
+        scaled = matrix * outer(take(scale, columns)) + take(ridge, columns)[:, None] * identity[None]
         inverse = invert_small(scaled)
-        inverse = where(jnp.isfinite(inverse).all((1, 2)), (inverse + inverse.mT) / 2, identity[None])
+        inverse = where(all_finite(inverse), (inverse + inverse.mT) / 2, identity[None])
         count = add_at(size, columns, jnp.ones(columns.shape, dtype))
         share = jnp.where(covered, 0, scale * lax.rsqrt(jnp.maximum(count, 1)))
         covered |= count > 0
-        patches.append((columns, inverse * _outer(take(share, columns))))
+        patches.append((columns, inverse * outer(take(share, columns))))
 
     return Partial(_apply_patches, patches)
 
@@ -72,8 +69,9 @@ def _apply_patches(patches: list[tuple[Array, Array]], r: Float[Array, "reduced"
     return sum(terms, jnp.zeros_like(r))
 
 
-def _outer(x: Float[Array, "n c"]) -> Float[Array, "n c c"]:
-    return x[:, :, None] * x[:, None]
+def _axes_by_variable(factor: LinearizedFactor) -> dict[str, Int[Array, "slots width"]]:
+    spans = [(name, np.r_[axes].astype(np.int32)) for name, axes in factor.spans() if axes.stop > axes.start]
+    return {name: np.stack([axes for other, axes in spans if other == name]) for name, _ in spans}
 
 
 class _State(NamedTuple):
@@ -103,7 +101,7 @@ def conjugate_gradient(
     tolerance: Array,
     enough: Array = np.inf,
     slack: Float[Array, "reduced"] | None = None,
-    memory: Memory | None = None,
+    directions: Directions | None = None,
     limit: Array | None = None,
     least_gain: Array = 0.0,
 ) -> tuple[Float[Array, "reduced"], Report]:
@@ -113,7 +111,7 @@ def conjugate_gradient(
         enough: Once x^T b exceeds this, also stop when the gain of an iteration, times their number, is less than
             `least_gain` of it (Nash and Sofer's rule).
         slack: For a matrix with a null space: the diagonal that bounds the negative curvature that is only noise.
-        memory: Where to record the search directions.
+        directions: Where to record the search directions.
         limit: The most iterations.
     """
     limit = min(4 * b.shape[0] + 20, 10_000) if limit is None else limit
@@ -134,15 +132,22 @@ def conjugate_gradient(
             best = jnp.where(size < best[1], x, best[0]), jnp.fmin(size, best[1])
             stagnant = (size > 1e4 * best[1]) & (best[1] < tolerance * initial_size)
         go_on = positive & ~stagnant & (size > tolerance**2 * initial_size) & (iterations < limit)
-        memory = state.report.memory and state.report.memory.add(state.direction, product, curvature)
+        directions = state.report.directions and state.report.directions.add(state.direction, product, curvature)
         direction = z + size / state.size * state.direction
         return _State(
-            x, residual, direction, size, gain, best, Report(iterations, positive, memory, iterations < limit), go_on
+            x,
+            residual,
+            direction,
+            size,
+            gain,
+            best,
+            Report(iterations, positive, directions, iterations < limit),
+            go_on,
         )
 
     zero, z = jnp.zeros_like(b), collectives.average(precondition(b))
     initial_size = (b * z).sum()
-    report = Report(np.int32(0), True, memory)
+    report = Report(np.int32(0), True, directions)
     start = _State(zero, b, z, initial_size, jnp.zeros((), b.dtype), (zero, initial_size), report, initial_size > 0)
     end = lax.while_loop(lambda state: state.go_on, _repeated(step, tuning().pcg_steps_per_test), start)
     return end.x if slack is None else end.best[0], end.report

@@ -13,27 +13,29 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array
-from jaxba.solver.kernels import invert_small
+from jaxba.solver.backend import invert_small
 
 _MOST_PAIRS, _FEWEST_PAIRS = 48, 8
 
 
-class Memory(NamedTuple):
+class Directions(NamedTuple):
     """A ring of pairs (p, S p), scaled so that p^T S p = 1. Unused places hold zeros."""
 
     pairs: Float[Array, "pairs 2 reduced"]
     count: Int[Array, ""]
 
     @classmethod
-    def empty(cls, size: int, rows: int, dtype: Any) -> "Memory | None":
+    def empty(cls, size: int, rows: int, dtype: Any) -> "Directions | None":
         """As many pairs as cost less, in time and memory, than a pass over the rows. A few are not worth keeping."""
         count = min(_MOST_PAIRS, 2 * rows // size)
         return cls(jnp.zeros((count, 2, size), dtype), jnp.int32(0)) if count >= _FEWEST_PAIRS else None
 
-    def add(self, direction: Float[Array, "reduced"], product: Float[Array, "reduced"], curvature: Array) -> "Memory":
+    def add(
+        self, direction: Float[Array, "reduced"], product: Float[Array, "reduced"], curvature: Array
+    ) -> "Directions":
         pair = jnp.where(curvature > 0, jnp.stack([direction, product]) * lax.rsqrt(curvature), 0)
         place = self.count % len(self.pairs)
-        return Memory(lax.dynamic_update_index_in_dim(self.pairs, pair, place, 0), self.count + 1)
+        return Directions(lax.dynamic_update_index_in_dim(self.pairs, pair, place, 0), self.count + 1)
 
     def improve(self, precondition: Callable[[Array], Array], free: Array) -> Callable[[Array], Array]:
         """The two-loop recursion of limited-memory BFGS, with each loop as a triangular solve."""

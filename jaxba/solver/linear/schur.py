@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, pytree
+from jaxba.arrays import Array, add_at, dot, pytree
+from jaxba.solver.backend import together
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import add_at, dot
 from jaxba.solver.factors.linearize import System
-from jaxba.solver.factors.recomputed import PerValue, per_value
+from jaxba.solver.factors.linearized import PerValue, per_value
 from jaxba.solver.factors.vectors import Vector
-from jaxba.solver.kernels import together
 
 
 @pytree
@@ -27,7 +26,7 @@ class Reduced:
     damping: Float[Array, "reduced"]  # added to the diagonal of A
     unit: dict[tuple[int, int], Float[Array, "n"]]  # below the diagonal
     inverse_pivots: list[Float[Array, "n"]]
-    bent: Bool[Array, ""]  # some block of C has clearly negative curvature
+    has_negative_curvature: Bool[Array, ""]  # clearly so, in some block of C
 
     @property
     def size(self) -> int:
@@ -55,17 +54,15 @@ class Reduced:
     def to_eliminated(self, x: Float[Array, "reduced"]) -> list[Float[Array, "n"]]:
         """C^-1 W^T x."""
         sums = [jnp.zeros_like(inverse) for inverse in self.inverse_pivots]
-        for part in self.system.parts:
-            if part.e:
-                sums = [total + term for total, term in zip(sums, part.hessian_times(x, None, to_eliminated=True)[1])]
+        for factor in self.system.coupling_factors:
+            sums = [total + term for total, term in zip(sums, factor.coupling_times(x))]
         return self.solve_eliminated(self.system.along_axes(sums))
 
     def to_reduced(self, x: Float[Array, "reduced"] | None, y: list[Float[Array, "n"]]) -> Float[Array, "reduced"]:
         """A x + W y, without the damping."""
         total, steps = jnp.zeros_like(self.damping), per_value(self.system.from_axes(y), len(y))
-        for part in self.system.parts:
-            if part.e or x is not None:
-                total += add_at(self.size, part.columns, part.hessian_times(x, steps)[0])
+        for factor in self.system.coupling_factors if x is None else self.system.reduced_factors:
+            total += add_at(self.size, factor.columns, factor.hessian_times(x, steps))
         return collectives.total(total)
 
     def multiply(self, x: Float[Array, "reduced"]) -> Float[Array, "reduced"]:
@@ -98,15 +95,17 @@ def eliminate(system: System, damping: Vector, freeze: bool = False) -> Reduced:
     diagonal = system.diagonal.eliminated
     rest = {(i, j): entry + damping.eliminated[i] * (i == j) for (i, j), entry in system.eliminated.items()}
     unit: dict[tuple[int, int], Array] = {(i, j): jnp.zeros_like(diagonal[0]) for i, j in rest if i > j}
-    inverse_pivots, bent = [], jnp.array(False)
+    inverse_pivots, negative = [], jnp.array(False)
     for k in range(width):
         pivot = rest[k, k]
-        bent |= (system.free.eliminated[k] & (pivot < -1e-4 * sum(diagonal))).any()
+        negative |= (system.free.eliminated[k] & (pivot < -1e-4 * sum(diagonal))).any()
         usable = system.free.eliminated[k]
         if system.limit is not None and k == width - 1:
-            # The least stiffness keeps the step within the limit, and keeps rounding alone from moving it.
+            # The step along this axis is push / pivot. Raising the pivot keeps it within the limit, and a floor under
+            # the pivot keeps rounding alone from causing one.
             push = -_times_unit(unit, system.gradient.eliminated)[k]
-            # Beyond this parallax, squared, a point gains nothing more, and could not find its way back.
+            # The pivot over the other axes' diagonal is a point's squared parallax. Below 1e-15 it stops moving
+            # outwards: it has nothing more to gain there, and rounding would hide the way back.
             usable &= (push <= 0) | (pivot >= 1e-15 * sum(diagonal[:k]))
             floor = (1e-9 if freeze else 1e-2 * eps) * sum(diagonal[:k])
             least = jnp.maximum(floor, push / jnp.maximum(system.limit, eps))
@@ -120,4 +119,5 @@ def eliminate(system: System, damping: Vector, freeze: bool = False) -> Reduced:
             for j in range(k + 1):
                 unit[i, j] -= ratio * unit.get((k, j), 1)
     stored = together([*inverse_pivots, *unit.values()])
-    return Reduced(system, damping.reduced, dict(zip(unit, stored[width:])), stored[:width], collectives.anywhere(bent))
+    unit = dict(zip(unit, stored[width:]))
+    return Reduced(system, damping.reduced, unit, stored[:width], collectives.anywhere(negative))

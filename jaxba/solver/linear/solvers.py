@@ -1,5 +1,6 @@
 """The boundary behind which the linear solvers sit."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -13,16 +14,18 @@ from jaxtyping import Bool, Float
 from jaxba.arrays import Array, anywhere_in_batch, pytree, static
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import gradient, linearize
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem, tile
 from jaxba.solver.factors.vectors import Vector, from_vector
 from jaxba.solver.linear import dense, pcg
-from jaxba.solver.linear.recycling import Memory
+from jaxba.solver.linear.recycling import Directions
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.sparse import inverse as sparse
 from jaxba.solver.linear.sparse.structure import Structure
+from jaxba.solver.manifolds import Values
+from jaxba.solver.problem import Problem
 
-LINEAR_SOLVERS = "pcg", "dense", "sparse"
-# A stronger solver's factor is kept for correcting the step up to this size. Room for it is cleared at every step.
+# Up to this many unknowns, the fallback solver's factor is kept for the second-order correction. A larger one is not,
+# because a program must fill that space with zeros in every step that does not use it.
 _KEPT_UNKNOWNS = 1500
 
 
@@ -96,7 +99,7 @@ def solve_step(
     b: Vector,
     solver: LinearSolver,
     enough: Array | None,
-    memory: Memory | None,
+    directions: Directions | None,
     ill_conditioned: Bool[Array, ""],
 ) -> Step:
     """Solves the damped system.
@@ -115,19 +118,19 @@ def solve_step(
     ) -> tuple[Array, pcg.Report]:
         inverse, positive = prepared.get(solver.kind) or solver.invert(constant)
         if solver.is_exact or not reduced.size:
-            return jnp.where(positive, inverse(right), 0), pcg.Report(jnp.int32(0), positive, memory)
+            return jnp.where(positive, inverse(right), 0), pcg.Report(jnp.int32(0), positive, directions)
         if enough is None:
             return solve_tightly(multiply, inverse, right)
-        recycled = memory if solver.kind == "pcg" else None
+        recycled = directions if solver.kind == "pcg" else None
         improved = recycled.improve(inverse, reduced.system.free.reduced) if recycled else inverse
         # Directions of little curvature hardly show in the residual, however far off the values are along them.
         tolerance, least_gain = (
             jnp.where(ill_conditioned, *x).astype(right.dtype) for x in ((1e-6, 1e-2), (0.01, 0.2))
         )
         x, report = pcg.conjugate_gradient(
-            multiply, improved, right, tolerance, enough - gain, memory=recycled, least_gain=least_gain
+            multiply, improved, right, tolerance, enough - gain, directions=recycled, least_gain=least_gain
         )
-        return x, report._replace(memory=report.memory or memory)
+        return x, report._replace(directions=report.directions or directions)
 
     def solve_reduced(right: Array, gain: Array) -> tuple[Array, tuple[pcg.Report, Array]]:
         own = functools.partial(solve, solver)
@@ -145,8 +148,15 @@ def solve_step(
     return Step(vector, report, curvature, exact[0] if exact else None, has_inverse)
 
 
-def solve_linear(solver: LinearSolver, problem: TiledProblem, starts: Values) -> Values:
-    """The minimum of a linear problem with nothing eliminated, for each of a batch of fixed and starting values."""
+def solve_linear(solver: LinearSolver, number: int, linear: Problem, starts: Values) -> Values:
+    """The minimum of a linear problem, for each of a batch of fixed and starting values.
+
+    It has nothing eliminated, and one factor without groups, on the slots of the factor with this `number`.
+    """
+    if structure := solver.structure:
+        structure = dataclasses.replace(structure, targets=structure.targets[number:])
+    solver = LinearSolver(solver.kind, structure)
+    problem = TiledProblem(linear.variables, (tile(linear.factors[0], linear.variables, None, 0),), np.True_)
     system = linearize(problem, problem.values)
     eps = jnp.finfo(system.diagonal.reduced.dtype).eps
     reduced = eliminate(system, jax.tree.map(lambda d: 10 * eps * d, system.diagonal))
@@ -155,6 +165,6 @@ def solve_linear(solver: LinearSolver, problem: TiledProblem, starts: Values) ->
     def minimum(values: Values) -> Values:
         b = jnp.where(system.free.reduced, -gradient(problem, values).reduced, 0)
         step = inverse(b) if solver.is_exact else solve_tightly(reduced.multiply, inverse, b)[0]
-        return problem.retract_separately(values, from_vector(problem, Vector(step, [])))
+        return problem.retract(values, from_vector(problem, Vector(step, [])))
 
     return jax.vmap(minimum)(starts)

@@ -1,84 +1,46 @@
 """How the damping follows the outcome of each step."""
 
-import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, first_true, namespace, pytree
+from jaxba.arrays import Array, first_true
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import System
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector, to_vector
+from jaxba.solver.manifolds import Values
 from jaxba.solver.options import GaussNewton, Method
+from jaxba.solver.result import Control
 
-_MOST = 1e20
-FUTILE_STEPS = 3
+_MOST_DAMPING = 1e20
 GOOD = 0.75  # a step is good if it gains this share of what was predicted
 
 
-@pytree
-class Control:
-    """What the loop remembers besides the values. A resumed solve goes on from it."""
-
-    damping: Float[Array, ""]
-    least_damping: Float[Array, ""]  # enough to keep the reduced matrix positive along a free gauge
-    relief: Float[Array, ""]  # the factor on the damping after a good step
-    rejections: Int[Array, ""]  # in a row
-    predicted: Float[Array, ""]  # the decrease that the last step promised
-    futile_steps: Int[Array, ""]  # too small to measure, and no smaller than the one before
-    begun: Bool[Array, ""]  # a step has been tried
-    in_float64: Bool[Array, ""]
-    ill_conditioned: Bool[Array, ""]  # a step has run along a direction of very little curvature
-
-    @classmethod
-    def initial(cls, damping: Float[Array, ""], dtype: str, stiff: bool, ill_conditioned: bool) -> "Control":
-        """A `stiff` problem, whose weights may differ by many orders, starts with as little floor as float64 allows."""
-        number, zero = np.dtype(dtype).type, np.int32(0)
-        least = number((1e-14 if stiff else 1e-11) if dtype == "float64" else 5e-7)
-        flags = np.False_, np.bool_(dtype == "float64"), np.bool_(ill_conditioned)
-        return cls(damping, least, number(1 / 3), zero, number(np.inf), zero, *flags)
-
-    def after(self, earlier: "Control") -> "Control":
-        """Goes on from `earlier`. What rounding needed in another precision says nothing about this one."""
-        xp, same = namespace(self, earlier), self.in_float64 == earlier.in_float64
-        kept = jax.tree.map(lambda new, old: xp.where(same, old, new).astype(new.dtype), self, earlier)
-        return dataclasses.replace(
-            kept,
-            damping=xp.where(same, earlier.damping, xp.minimum(earlier.damping, 1)).astype(self.damping.dtype),
-            begun=earlier.begun,
-            ill_conditioned=self.ill_conditioned | earlier.ill_conditioned,
-        )
-
-    @property
-    def at_limit(self) -> Bool[Array, ""]:
-        """Whether steps have stopped getting smaller, at a size that rounding hides."""
-        return self.futile_steps >= FUTILE_STEPS
-
-    @property
-    def needs_float64(self) -> Bool[Array, ""]:
-        return self.in_float64 | self.ill_conditioned | self.at_limit
-
-    def hiding(self, method: Method) -> Float[Array, ""]:
-        """By how much the damping may understate the gain along a weak direction."""
-        return jnp.maximum(1, (self.damping + jnp.max(method.point_damping, initial=0)) / (100 * self.least_damping))
-
-
 class Outcome(NamedTuple):
+    """What a step has shown."""
+
+    solved: Bool[Array, ""]  # the linear solver gave a direction of descent, and its cost is finite
     accepted: Bool[Array, ""]
     positive: Bool[Array, ""]  # the linear solver found the system positive definite
     ratio: Float[Array, ""]  # of the decrease to its prediction
+    decrease: Float[Array, ""]
     predicted: Float[Array, ""]
-    negligible: Bool[Array, ""]
-    unmeasurable: Bool[Array, ""]
+    negligible: Bool[Array, ""]  # the prediction is within the tolerance
+    unmeasurable: Bool[Array, ""]  # both are within the cost's rounding noise
     ill_conditioned: Bool[Array, ""]
 
 
-def adapt(control: Control, method: Method, outcome: Outcome) -> tuple[Control, Bool[Array, ""]]:
+def understatement(control: Control, method: Method) -> Float[Array, ""]:
+    """The factor by which the damping may shrink the predicted gain along a direction of little curvature."""
+    return jnp.maximum(1, (control.damping + jnp.max(method.point_damping, initial=0)) / (100 * control.least_damping))
+
+
+def adapt_damping(control: Control, method: Method, outcome: Outcome) -> tuple[Control, Bool[Array, ""]]:
     """The control for the next step, and whether no damping can help.
 
     The damping changes by constant factors, which keeps the derivative of unrolled steps exact.
@@ -89,16 +51,23 @@ def adapt(control: Control, method: Method, outcome: Outcome) -> tuple[Control, 
     if isinstance(method, GaussNewton):
         damping, stalled = jnp.maximum(method.damping, least), ~outcome.accepted & ~rounding_failed
     else:
-        factor = first_true([(outcome.negligible, 1e-3), (good, control.relief), (outcome.ratio > 0.25, 1.0)], 2.0)
+        factor = first_true(
+            [(outcome.negligible, 1e-3), (good, control.shrink_factor), (outcome.ratio > 0.25, 1.0)], 2.0
+        )
         factor = jnp.where(outcome.accepted, factor, 4 * 2 ** jnp.minimum(control.rejections, 6).astype(factor.dtype))
-        damping = jnp.clip(factor * control.damping, least, _MOST)
-        stalled = ~outcome.accepted & (control.damping >= _MOST)
-    futile = outcome.unmeasurable & (control.hiding(method) == 1) & (outcome.predicted >= control.predicted)
+        damping = jnp.clip(factor * control.damping, least, _MOST_DAMPING)
+        stalled = ~outcome.accepted & (control.damping >= _MOST_DAMPING)
+    futile = (
+        outcome.solved
+        & outcome.unmeasurable
+        & (understatement(control, method) == 1)
+        & (outcome.predicted >= control.predicted)
+    )
     adapted = Control(
         damping=damping,
         least_damping=least,
-        # Relief is slow after a poor step, or the damping would swing between too little and too much.
-        relief=jnp.where(good, jnp.maximum(0.7 * control.relief, 0.1), 0.5),
+        # After a poor step the damping falls slowly, or it would swing between too little and too much.
+        shrink_factor=jnp.where(good, jnp.maximum(0.7 * control.shrink_factor, 0.1), 0.5),
         rejections=jnp.where(outcome.accepted, 0, control.rejections + 1),
         predicted=outcome.predicted,
         futile_steps=control.futile_steps + futile.astype(np.int32),
@@ -129,7 +98,7 @@ def clamped_diagonal(problem: TiledProblem, system: System, values: Values, cost
     return clamped if system.limit is None else Vector(clamped.reduced, system.diagonal.eliminated)
 
 
-def gain_behind_clamp(system: System, clamped: Vector) -> Float[Array, ""]:
+def gain_held_by_floor(system: System, clamped: Vector) -> Float[Array, ""]:
     """The most that one axis could gain by itself, among those that the floor holds back."""
 
     def most(gradient: Array, diagonal: Array, clamped: Array, free: Array) -> Array:

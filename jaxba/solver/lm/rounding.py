@@ -10,8 +10,9 @@ from jaxba.arrays import Array, is_float
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import Evaluation
 from jaxba.solver.factors.linearize import System
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import to_vector
+from jaxba.solver.manifolds import Values
 
 
 class Rounding(NamedTuple):
@@ -31,7 +32,7 @@ class Rounding(NamedTuple):
 def fits_exactly(problem: TiledProblem, cost: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether the residuals are as small beside the measurements as float32 can make them.
 
-    The floor cannot tell: it grows with the values, and so excuses any error once they have run off.
+    `Rounding.floor` cannot show this. It grows with the values, so it would excuse any error once they have diverged.
     """
     allowed = jnp.zeros_like(cost)
     for factor in problem.factors:

@@ -6,19 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool
 
 from jaxba.arrays import Array, anywhere_in_batch, cast_floats, in_precision
 from jaxba.solver.factors.cost import evaluate
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.loop import minimize
-from jaxba.solver.lm.step import Settings
-from jaxba.solver.result import Result, Status, continued
-
-
-def wants_more(result: Result[Values]) -> Bool[Array, ""]:
-    """Whether more precision or a stronger linear solver could get further."""
-    return (result.status_code == int(Status.PRECISION_LIMIT)) | (result.status_code == int(Status.STALLED))
+from jaxba.solver.lm.state import Settings
+from jaxba.solver.manifolds import Values
+from jaxba.solver.problem import projected
+from jaxba.solver.result import Result, continued
 
 
 def _stage(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], Values]:
@@ -26,10 +22,8 @@ def _stage(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], V
 
     def run(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], Values]:
         problem, settings = cast_floats((problem, settings), settings.precision)
-        if settings.precision == "float64":
-            variables = problem.variables.items()
-            mended = {name: jax.vmap(unround)(v.values) for name, v in variables if (unround := v.manifold.unround)}
-            problem = problem.with_values(problem.values | mended)
+        if settings.precision == "float64":  # rotations may be orthonormal to float32 only
+            problem = problem.with_values(projected(problem.variables, problem.values))
         result = minimize(problem, settings)
         if settings.precision == dtype.name:
             return result, jax.tree.map(jnp.zeros_like, result.solution)
@@ -51,14 +45,14 @@ def minimize_in_stages(problem: TiledProblem, stages: tuple[Settings, ...]) -> t
         return _stage(problem, stages[0])
     first, last = stages
     earlier, remainders = _stage(problem, first)
-    goes_on = wants_more(earlier) | (last.polish & earlier.converged)
+    goes_on = earlier.could_improve | (last.polish & earlier.converged)
 
     def go_on() -> tuple[Result[Values], Values]:
         control = last.control.after(earlier.control)
         remaining = jnp.where(goes_on, last.max_iterations - earlier.iterations, 0)
         settings = dataclasses.replace(last, control=control, max_iterations=remaining)
         later, dropped = _stage(problem.with_values(earlier.solution), settings)
-        # Float32 may have been wrong about the start too.
+        # The first stage's figures for the start were measured in float32, and may be wrong too.
         initial = in_precision(last.precision, _initial, problem)
         whole = dataclasses.replace(continued(earlier, later, last.capacity), **initial), dropped
         # With no iterations left to polish, the first stage's verdict stands.

@@ -12,18 +12,16 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, anywhere_in_batch, first_true
-from jaxba.geometry import so3
-from jaxba.models.gauge.anchors import Straight
+from jaxba.solver.backend import tile_sums
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import Evaluation, evaluate
-from jaxba.solver.factors.layout import add_at
+from jaxba.solver.factors.linearize import summed
+from jaxba.solver.factors.linearized import PerSlot
 from jaxba.solver.factors.row_model import RowModel
-from jaxba.solver.factors.tiles import TiledProblem, Values
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector, to_vector
-from jaxba.solver.kernels import tile_sums
 from jaxba.solver.linear.schur import Reduced
-from jaxba.solver.manifolds import POSE
-from jaxba.solver.problem import Variable
+from jaxba.solver.manifolds import PerAxis, Values
 
 
 class Trial(NamedTuple):
@@ -39,7 +37,8 @@ class Move(NamedTuple):
     """A step along the variables' own axes, with what anchored points need to take it to second order."""
 
     step: Vector
-    straight: Straight | None
+    response: PerAxis  # see `Anchors.retract`
+    shared: Array | None
 
 
 class Correction(NamedTuple):
@@ -71,36 +70,27 @@ _DONE, _FIRST, _SHORTEN, _CORRECT, _UNDO, _HALVE = range(6)
 def as_move(problem: TiledProblem, values: Values, reduced: Reduced, step: Vector) -> Move:
     """For anchored points, this takes half a PCG step."""
     system = reduced.system
-    if system.perspective is None:
-        return Move(system.own_step(step), None)
-    steps, host = from_vector(problem, step), problem.variables[str(problem.eliminated)].anchors.variable  # type: ignore[union-attr]
-    poses, rotations = problem.variables[host], values[host][..., :3]
-    weights = poses.spread_axes(from_vector(problem, system.diagonal)[host])[:, :3].sum(1, keepdims=True)
-    turns = so3.apply(rotations.mT, poses.spread_axes(steps[host])[:, :3])
-    turn = (weights * turns).sum(0) / jnp.where(weights.sum() > 0, weights.sum(), 1)
-
-    def straight_part(name: str, variable: Variable) -> Array:
-        if variable.manifold is not POSE or not variable.width:
-            return jnp.zeros_like(steps[name])
-        slides = variable.spread_axes(steps[name])[:, 3:]
-        shared = so3.apply(rotations, turn[None]) if name == host else jnp.zeros_like(slides)
-        return variable.select_axes(jnp.concatenate([shared, slides], 1))
-
-    x = to_vector(problem, {name: straight_part(name, variable) for name, variable in problem.variables.items()})
-    answer = Vector(step.reduced, reduced.to_eliminated(-x.reduced))
-    return Move(system.own_step(step), Straight(system.own_step(answer).eliminated, turn))
+    if not (problem.eliminated and (anchors := problem.variables[problem.eliminated].anchors)):
+        return Move(system.own_step(step), [], None)
+    steps, diagonals = from_vector(problem, step), from_vector(problem, system.diagonal)
+    linear, shared = anchors.linear_part(problem.variables, values, steps, diagonals)
+    x = to_vector(problem, jax.tree.map(jnp.zeros_like, steps) | linear).reduced
+    response = system.own_step(Vector(x, reduced.to_eliminated(-x))).eliminated
+    return Move(system.own_step(step), response, shared)
 
 
 def _moved(problem: TiledProblem, values: Values, perspective: Array | None, move: Move, path: _Path) -> Values:
     length, share, correction = path
     move = jax.tree.map(lambda x, c: x + length * c, move, correction) if correction else move
-    step, straight = jax.tree.map(lambda x: length * x, move)
-    step = Vector(step.reduced, [share * x for x in step.eliminated])
-    straight = straight and straight._replace(shifts=[share * x for x in straight.shifts])
-    return problem.retract(values, from_vector(problem, step), straight, perspective)
+    step, response, shared = jax.tree.map(lambda x: length * x, move)
+    steps = from_vector(problem, Vector(step.reduced, [share * x for x in step.eliminated]))
+    anchored = {}
+    if response and (anchors := problem.variables[str(problem.eliminated)].anchors):
+        anchored = anchors.retract(problem.variables, values, steps, [share * x for x in response], shared, perspective)
+    return anchored | problem.retract(values, {name: x for name, x in steps.items() if name not in anchored})
 
 
-def try_step(
+def search_along(
     problem: TiledProblem,
     values: Values,
     before: Evaluation,
@@ -127,7 +117,7 @@ def try_step(
         moved = _moved(*constant, path)
         after, decrease = evaluate(constant[0], moved), jnp.zeros_like(before.cost)
         for old, new, crossed in zip(before.row_costs, after.row_costs, crossings(after)):
-            # XLA gives a lone sum to a library whose threads take long to wake, so it is taken in two parts.
+            # As two sums, because on a CPU XLA hands a single one to a library whose threads take long to wake.
             gains, losses = tile_sums(
                 [jnp.where(crossed, 0, old - new), jnp.where(crossed, jnp.minimum(old - new, 0), 0)]
             )
@@ -178,10 +168,8 @@ def second_order(reduced: Reduced, inverse: Callable[[Array], Array], damped: Ve
 
     Without it, a stiff edge or a long lens confines every step to a narrow, curved valley.
     """
-    system, pull, own = reduced.system, jnp.zeros_like(damped.reduced), [0 * x for x in damped.eliminated]
-    for part in (*system.parts, *system.other_parts):
-        sums, by_value = part.sum(lambda chunk: chunk.map(RowModel.gradient_for, chunk.factor.gather(tried)), part.e)
-        pull += add_at(len(pull), part.columns, sums) if part.c else 0
-        own = [total + term for total, term in zip(own, by_value)] if part.e else own
-    descent = jax.tree.map(lambda x, d: -x - d, Vector(collectives.total(pull), system.along_axes(own)), damped)
+    system = reduced.system
+    pull = summed(system.factors, damped, RowModel.gradient_for, PerSlot(tried))
+    pull = Vector(collectives.total(pull.reduced), system.along_axes(pull.eliminated))
+    descent = jax.tree.map(lambda x, d: -x - d, pull, damped)
     return reduced.solve(descent, lambda right, _: (inverse(right), None))[0]

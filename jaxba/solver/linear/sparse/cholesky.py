@@ -9,13 +9,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array
-from jaxba.solver.factors.layout import take
+from jaxba.arrays import Array, take
+from jaxba.solver.backend import SERIAL_LAPACK_SIZE
 from jaxba.solver.linear.sparse.ordering import Elimination, Panels
 
 # For each shape of panel, [L11^-1; -L21 L11^-1], which makes each step of a substitution one product.
 Factors = list[Float[Array, "chunks batch (p+q)*d p*d"]]
-_SERIAL_LAPACK = 31
 
 
 def add_blocks(blocks: Float[Array, "blocks d d"], targets: Array, values: Float[Array, "... a b"]) -> Array:
@@ -41,9 +40,9 @@ def _sweep(
 
 
 def _inverse_root(matrix: Float[Array, "batch n n"]) -> Float[Array, "batch n n"]:
-    """L^-1, from a lower triangle. Large ones go by halves: LAPACK would wake threads that then spin on our cores."""
+    """L^-1, from a lower triangle. Large ones go by halves, which LAPACK factors without threads."""
     batch, n, _ = matrix.shape
-    if n <= _SERIAL_LAPACK:
+    if n <= SERIAL_LAPACK_SIZE:
         root, identity = lax.linalg.cholesky(matrix, symmetrize_input=False), jnp.eye(n, dtype=matrix.dtype)
         return lax.linalg.triangular_solve(root, jnp.broadcast_to(identity, root.shape), left_side=True, lower=True)
     half = n // 2

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jaxba.arrays import Array, pytree
-from jaxba.solver.factors.layout import arrange, take
+from jaxba.arrays import Array, pytree, take
+from jaxba.solver.factors.layout import arrange
 from jaxba.solver.linear.sparse.shapes import common_shapes, ranks_in_runs
 
 _MOST_VALUES, _MOST_SHAPES = 64, 4

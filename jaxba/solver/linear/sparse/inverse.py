@@ -10,12 +10,10 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, outer, take
 from jaxba.solver.backend import tuning
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import take
-from jaxba.solver.factors.recomputed import Part
-from jaxba.solver.factors.row_model import RowModel, step_ranges
+from jaxba.solver.factors.linearized import LinearizedFactor
 from jaxba.solver.linear.schur import Reduced
 from jaxba.solver.linear.sparse.cholesky import Factors, add_blocks, factorize, substitute
 from jaxba.solver.linear.sparse.ordering import NOWHERE, Elimination
@@ -23,34 +21,69 @@ from jaxba.solver.linear.sparse.structure import Structure
 
 
 def _add(
-    blocks: Array, part: Part, names: Any, targets: Int[Array, "n k slots k slots"], products: Float[Array, "n k c k c"]
+    blocks: Array, pieces: list[slice], targets: Int[Array, "n k p k p"], products: Float[Array, "n k c k c"]
 ) -> Array:
-    spans = [axes for name, axes in zip(part.factor.names, step_ranges(part.variables)) if name in names]
-    for (a, rows), (b, columns) in itertools.product(enumerate(spans), repeat=2):
-        if (piece := products[:, :, rows, :, columns]).size:
-            blocks = add_blocks(blocks, targets[:, :, a, :, b], piece.swapaxes(2, 3))
+    """`pieces` are the ranges along c of a group's p nodes. Pieces of one width are scattered together."""
+    widths = [piece.stop - piece.start for piece in pieces]
+    kinds = [[i for i, other in enumerate(widths) if other == width] for width in sorted(set(widths) - {0})]
+    for a, b in itertools.product(kinds, repeat=2):
+        rows = jnp.stack([products[:, :, pieces[i]] for i in a], 2)
+        entries = jnp.stack([rows[..., pieces[i]] for i in b], 5).transpose(0, 1, 2, 4, 5, 3, 6)
+        blocks = add_blocks(blocks, targets[:, :, np.array(a)][..., np.array(b)], entries)
     return blocks
 
 
-def _subtract_couplings(blocks: Array, reduced: Reduced, part: Part, structure: Structure) -> Array:
-    entries = jnp.stack([x.ravel() for x in part.map(RowModel.coupling, reduced.row_roots())])
+def _pieces(factor: LinearizedFactor, structure: Structure, d: int) -> list[slice]:
+    """The range along c of each node of a group. A value is cut into nodes of d unknowns, and some may be empty."""
+    nodes = dict(structure.nodes)
+    return [
+        slice(min(axes.start + i * d, axes.stop), min(axes.start + (i + 1) * d, axes.stop))
+        for name, axes in factor.spans()
+        for i in range(nodes[name].per_value if name in nodes else 0)
+    ]
+
+
+def _joined_couplings(reduced: Reduced, structure: Structure, d: int) -> tuple[Array, Array, list[slice]]:
+    """E `[c, e, places]` for the rows of all coupling factors, their groups' free unknowns, and the pieces.
+
+    A piece is as wide as it is in any of the factors.
+    """
+    factors = [factor for factor in reduced.system.factors if factor.number in structure.coupling_factors]
+    pieces = [_pieces(factor, structure, d) for factor in factors]
+    columns = itertools.zip_longest(*pieces, fillvalue=slice(0, 0))
+    widths = [max(piece.stop - piece.start for piece in column) for column in columns]
+
+    def arranged(x: Array, own: list[slice]) -> Array:
+        cut = (x[piece] for piece in own + [slice(0, 0)] * len(widths))
+        return jnp.concatenate([jnp.pad(y, [(0, w - len(y))] + [(0, 0)] * (y.ndim - 1)) for y, w in zip(cut, widths)])
+
+    entries, free = [], []
+    for factor, own in zip(factors, pieces):
+        shape = factor.c, factor.e, factor.factor.valid.size
+        found = factor.coupling(reduced.row_roots(), 0) if factor.c else jnp.zeros(0, reduced.damping.dtype)
+        entries.append(arranged(found.reshape(shape), own))
+        free.append(arranged(take(reduced.system.free.reduced, factor.columns).T, own).T)
+    ends = list(itertools.accumulate(widths, initial=0))
+    return jnp.concatenate(entries, 2), jnp.concatenate(free), list(map(slice, ends, ends[1:]))
+
+
+def _subtract_couplings(blocks: Array, reduced: Reduced, structure: Structure) -> Array:
+    entries, free, pieces = _joined_couplings(reduced, structure, blocks.shape[1])
+    c, entries = len(entries), entries.reshape(-1, entries.shape[2])
     if structure.repeats.size:
         entries = entries.at[:, structure.repeats[1]].add(entries[:, structure.repeats[0]], mode="drop")
-    free = take(reduced.system.free.reduced, part.columns)
 
     def subtract(blocks: Array, chunk: Any) -> tuple[Array, None]:
         clusters, targets = chunk
         count, k, m = clusters.rows.shape
-        e = jax.vmap(take, (0, None), 2)(entries, jnp.maximum(clusters.rows, 0)).reshape(count, k, part.c, part.e, m)
+        e = jax.vmap(take, (0, None), 2)(entries, jnp.maximum(clusters.rows, 0)).reshape(count, k, c, -1, m)
         used = take(free, jnp.maximum(clusters.groups, 0))[..., None, None] & (clusters.rows >= 0)[:, :, None, None]
-        e = jnp.where(used, e, 0).reshape(count, k * part.c, -1)
-        return _add(
-            blocks, part, dict(structure.first_nodes), targets, -(e @ e.mT).reshape(count, k, part.c, k, part.c)
-        ), None
+        e = jnp.where(used, e, 0).reshape(count, k * c, -1)
+        return _add(blocks, pieces, targets, -(e @ e.mT).reshape(count, k, c, k, c)), None
 
     for clusters, targets in zip(structure.clusters, structure.cluster_targets):
         count, k, m = clusters.rows.shape
-        chunks = min(count, -(-count * k * part.c * max(m * part.e, k * part.c) // tuning().cluster_numbers))
+        chunks = min(count, -(-count * k * max(m * len(entries), k * c * c) // tuning().cluster_numbers))
         chunked = (
             jax.tree.map(lambda x, chunks=chunks: _in_chunks(x, chunks, -1), clusters),
             _in_chunks(targets, chunks, NOWHERE),
@@ -69,29 +102,24 @@ def _in_chunks(x: Int[Array, "n ..."], chunks: int, padding: int) -> Int[Array, 
 
 def cholesky_inverse(reduced: Reduced, structure: Structure) -> tuple[Partial, Bool[Array, ""]]:
     """Multiplication by S^-1, and whether S is positive definite. If not, its diagonal stands in."""
-    system, elimination, first_nodes = reduced.system, structure.elimination, dict(structure.first_nodes)
-    shapes = dict(system.shapes)
-    if not shapes.keys() <= first_nodes.keys():
+    system, elimination, nodes = reduced.system, structure.elimination, dict(structure.nodes)
+    if not dict(system.shapes).keys() <= nodes.keys():
         raise ValueError("the plan is for a problem with other variables")
-    free, d = system.free.reduced, max(width for _, width in shapes.values())
-    places = jnp.concatenate(
-        [
-            (
-                (first_nodes[name] + jnp.arange(count, dtype=np.int32))[:, None] * d
-                + np.arange(width, dtype=np.int32)[None]
-            ).ravel()
-            for name, (count, width) in system.shapes
-        ]
-    )
+    free, d = system.free.reduced, max(-(-width // nodes[name].per_value) for name, (_, width) in system.shapes)
 
+    def places_of(name: str, count: int, width: int) -> Int[Array, "count*width"]:
+        first = (nodes[name].first + nodes[name].per_value * jnp.arange(count, dtype=np.int32)) * d
+        return (first[:, None] + np.arange(width, dtype=np.int32)[None]).ravel()
+
+    places = jnp.concatenate([places_of(name, *shape) for name, shape in system.shapes])
     blocks = jnp.zeros((elimination.blocks, d, d), reduced.damping.dtype)
-    for part in system.parts:
-        held, targets = ~take(free, part.columns), structure.targets[part.number]
+    for factor in system.reduced_factors:
+        targets = structure.targets[factor.number]
         assert targets is not None
-        products = jnp.where(held[:, :, None] | held[:, None], 0, part.reduced_blocks(None))
-        blocks = _add(blocks, part, first_nodes, targets[:, None, :, None], products[:, None, :, None])
-        if part.e:
-            blocks = _subtract_couplings(blocks, reduced, part, structure)
+        products = jnp.where(outer(take(free, factor.columns)), factor.reduced_blocks(None), 0)
+        blocks = _add(blocks, _pieces(factor, structure, d), targets[:, None, :, None], products[:, None, :, None])
+    if system.coupling_factors:
+        blocks = _subtract_couplings(blocks, reduced, structure)
     diagonal = jnp.ones((elimination.nodes + 1) * d, blocks.dtype).at[places].set(jnp.where(free, reduced.damping, 1))
     factors = factorize(elimination, collectives.total(blocks), diagonal.reshape(-1, d))
     positive = jnp.stack([jnp.isfinite(x[:, :, x.shape[3] - 1]).all() for x in factors]).all()

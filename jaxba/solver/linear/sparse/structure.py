@@ -1,37 +1,57 @@
-"""Where each part of a problem's reduced matrix goes in its sparse factor. Each value of a variable is a node."""
+"""Where each part of a problem's reduced matrix goes in its sparse factor.
+
+The factor works on nodes of d unknowns. Each value of a variable is one node, or several if it is wider than that.
+"""
 
 import dataclasses
-import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxba.arrays import Array, namespace, pytree, static
-from jaxba.solver.factors.layout import Layout, RowIndex, take
-from jaxba.solver.factors.tiles import TiledFactor, TiledProblem
+from jaxba.arrays import Array, namespace, pytree, static, take
+from jaxba.solver.backend import unfused
+from jaxba.solver.factors.layout import Layout, RowIndex
+from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.linear.sparse.clusters import Clusters, cluster, cluster_band, first_groups
 from jaxba.solver.linear.sparse.ordering import Elimination, eliminate_graph
-from jaxba.solver.problem import Factor, Problem
+from jaxba.solver.problem import Factor, Problem, Variable
 
 # How many consecutive images a track may span for a structure that was guessed to be exact.
 BAND = 16
 
 
+class Nodes(NamedTuple):
+    """Those of one variable."""
+
+    first: int
+    per_value: int
+
+
+class CoupledRows(NamedTuple):
+    """The rows that tie the eliminated variable to others. Groups and places count on from factor to factor."""
+
+    groups: Int[Array, "rows"]
+    values: Int[Array, "rows"]
+    places: Int[Array, "rows"]  # among all rows of all tiles
+    place_count: int
+
+
 @pytree
 class Structure:
-    """Targets are the blocks for each pair of a group's nodes, or of a cluster's, by group and then by slot."""
+    """Targets are the blocks for each pair of a group's p nodes, or of those of a cluster's k groups."""
 
     elimination: Elimination
-    targets: tuple[Int[Array, "groups slots slots"] | None, ...]  # for each factor that has rows
+    targets: tuple[Int[Array, "groups p p"] | None, ...]  # for each factor that has rows
     clusters: tuple[Clusters, ...]
-    cluster_targets: tuple[Int[Array, "clusters k slots k slots"], ...]
+    cluster_targets: tuple[Int[Array, "clusters k p k p"], ...]
     repeats: Int[Array, "2 repeats"]
     checksum: Int[Array, ""] | None  # None if the indices were guessed
-    first_nodes: tuple[tuple[str, int], ...] = static()
+    nodes: tuple[tuple[str, Nodes], ...] = static()
+    coupling_factors: tuple[int, ...] = static()  # their numbers
 
 
 def checksum(problem: Problem) -> Int[Array, ""]:
@@ -47,20 +67,34 @@ def checksum(problem: Problem) -> Int[Array, ""]:
     return (mixed ^ (mixed >> 15)).sum(dtype=np.uint32)
 
 
-def _with_rows(problem: Problem, layouts: tuple[Layout | None, ...]) -> list[tuple[Factor, Layout | None]]:
-    return [(factor, layout) for factor, layout in zip(problem.factors, layouts) if math.prod(factor.row_shape)]
+def couples(problem: Problem, factor: Factor) -> bool:
+    """Whether the factor has rows that tie the eliminated variable to other unknowns."""
+    others = (problem.variables[slot.variable] for slot in factor.slots if slot.variable != problem.eliminated)
+    return bool(math.prod(factor.row_shape) and problem.eliminated_slot(factor) and any(v.width for v in others))
 
 
-def _rows(problem: Problem, factor: Factor, layout: Layout | None) -> tuple[Array, Array, Array]:
-    """The group, the eliminated value and the place of each row."""
-    index = np.asarray(next(slot.index for slot in factor.slots if slot.variable == problem.eliminated))
-    if layout:
-        places = np.flatnonzero(np.asarray(layout.rows) >= 0)
-        groups, values = np.asarray(layout.groups)[places // layout.rows.shape[1]], index[np.ravel(layout.rows)[places]]
-    else:
-        places, run = np.arange(math.prod(factor.row_shape)), factor.row_shape[1] if factor.grid else 1
-        groups, values = places // run, index[places // run] * run + places % run
-    return groups, values.clip(0, len(problem.variables[str(problem.eliminated)]) - 1), places
+def coupled_rows(problem: Problem, layouts: Sequence[Layout | None]) -> CoupledRows:
+    """On the host. A row whose index is negative is left out, since a solve can only mask or refuse it."""
+    found, group_count, place_count = [np.zeros((3, 0), int)], 0, 0
+    for factor, layout in zip(problem.factors, layouts):
+        if couples(problem, factor):
+            index, run = np.asarray(problem.eliminated_slot(factor).index), math.prod(factor.row_shape[1:])  # type: ignore[union-attr]
+            places = np.arange(layout.rows.size if layout else len(index) * run)
+            if layout:
+                rows = np.ravel(layout.rows)
+                groups, values = np.repeat(layout.groups, layout.rows.shape[1]), np.where(rows >= 0, index[rows], -1)
+            else:
+                groups, values = places // run, index[places // run] * run + places % run
+            found.append(np.stack([group_count + groups, values, place_count + places]).compress(values >= 0, 1))
+            group_count, place_count = group_count + problem.group_count(factor), place_count + len(places)
+    return CoupledRows._make([*np.concatenate(found, 1), place_count])
+
+
+def _node_size(variables: list[Variable]) -> int:
+    """The cheapest d. Small nodes pad less, but each block of the factor costs about 20 entries' time to place."""
+    sizes = np.arange(1, min(max(v.width for v in variables), 16) + 1)
+    nodes = sum(len(v) * -(-v.width // sizes) for v in variables).astype(float)  # type: ignore[union-attr]
+    return int(sizes[np.argmin(nodes**2 * (sizes**2 + 20))])
 
 
 def _graph(cliques: list[Int[Array, "n size"]], count: int) -> Any:
@@ -76,81 +110,73 @@ def _graph(cliques: list[Int[Array, "n size"]], count: int) -> Any:
     return graph
 
 
-def analyze(
-    problem: Problem, layouts: tuple[Layout | None, ...], most_time: float = np.inf, guess: bool = False
-) -> Structure | None:
-    """None if the factor would take over `most_time` nanoseconds, or if several factors couple eliminated values.
+def analyze(problem: Problem, rows: CoupledRows | None, most_time: float = np.inf) -> Structure | None:
+    """None if there is nothing to factor, or if that would take over `most_time` nanoseconds.
 
-    With `guess` no index is read: groups are taken to be in order along a sequence, and each variable's values too.
+    Without `rows` no index is read: groups are taken to be in order along a sequence, and each variable's values too.
     Whatever the indices really are, the matrix is then that of some valid problem, and can precondition the true one.
     """
-    reduced = {name: v for name, v in sorted(problem.variables.items()) if v.width and not v.eliminate}
-    *starts, count = itertools.accumulate(map(len, reduced.values()), initial=0)
-    first_nodes, factors = dict(zip(reduced, starts)), _with_rows(problem, layouts)
+    reduced = {name: v for name, v in sorted(problem.variables.items()) if v.width and len(v) and not v.eliminate}
+    if not reduced:
+        return None
+    d, variable_nodes, count = _node_size(list(reduced.values())), {}, 0
+    for name, variable in reduced.items():
+        variable_nodes[name] = Nodes(count, -(-variable.width // d))
+        count += len(variable) * variable_nodes[name].per_value
 
-    def nodes(factor: Factor) -> Int[Array, "groups slots"] | None:
+    def nodes(factor: Factor) -> Int[Array, "groups p"] | None:
         columns = []
         for slot in (slot for slot in factor.slots if slot.variable in reduced):
-            groups, size = len(slot.index), len(reduced[slot.variable])
-            index = np.arange(groups) * size // groups if guess else np.asarray(slot.index).clip(0, size - 1)
-            columns.append(first_nodes[slot.variable] + index)
-        return np.stack(columns, 1) if columns else None
+            groups, size, (first, step) = len(slot.index), len(reduced[slot.variable]), variable_nodes[slot.variable]
+            index = np.asarray(slot.index).clip(0, size - 1) if rows else np.arange(groups) * size // groups
+            columns.append(first + step * index[:, None] + np.arange(step))
+        return np.concatenate(columns, 1) if columns else None
 
-    group_nodes = [nodes(factor) for factor, _ in factors]
-    coupling = [
-        (x, *pair)
-        for x, pair in zip(group_nodes, factors)
-        if x is not None and any(slot.variable == problem.eliminated for slot in pair[0].slots)
-    ]
-    if len(coupling) > 1 or not count:
-        return None
+    factors = [factor for factor in problem.factors if math.prod(factor.row_shape)]
+    group_nodes = [nodes(factor) for factor in factors]
+    coupling = {i: x for i, x in enumerate(group_nodes) if x is not None and couples(problem, factors[i])}
     clusters: list[Clusters] = []
     cluster_nodes, repeats = [], np.zeros((2, 0), np.int32)
-    for table, factor, layout in coupling:
-        if guess:
-            members = [np.minimum(np.arange(len(table))[:, None] + np.arange(BAND), len(table))]
-        elif found := cluster(*_rows(problem, factor, layout), most_time):
+    if coupling and (not rows or len(rows.values)):
+        # The nodes of all groups, and of one more for padding. `count` stands for no node.
+        p = max(x.shape[1] for x in coupling.values())
+        tables = *coupling.values(), np.zeros((1, 0), int)
+        table = np.concatenate([np.pad(x, ((0, 0), (0, p - x.shape[1])), constant_values=count) for x in tables])
+        if not rows:
+            members = [np.minimum(np.arange(len(table) - 1)[:, None] + np.arange(BAND), len(table) - 1)]
+        elif found := cluster(rows.groups, rows.values, rows.places, most_time):
             (clusters, repeats), members = found, [each.groups for each in found[0]]
         else:
             return None
-        cluster_nodes = [np.pad(table, ((0, 1), (0, 0)), constant_values=count)[x] for x in members]
+        cluster_nodes = [table[x] for x in members]
 
     cliques = [x.reshape(len(x), -1) for x in (*group_nodes, *cluster_nodes) if x is not None]
-    ordered = eliminate_graph(_graph(cliques, count), max(v.width for v in reduced.values()), most_time)
-    if ordered is None:
+    if not (ordered := eliminate_graph(_graph(cliques, count), d, most_time)):
         return None
     elimination, places = ordered
     targets = tuple(x if x is None else places.find(x[:, :, None], x[:, None]) for x in group_nodes)
     cluster_targets = tuple(places.find(x[..., None, None], x[:, None, None]) for x in cluster_nodes)
+    statics = tuple(variable_nodes.items()), tuple(coupling)
     return Structure(
-        elimination,
-        targets,
-        tuple(clusters),
-        cluster_targets,
-        repeats,
-        None if guess else checksum(problem),
-        tuple(first_nodes.items()),
+        elimination, targets, tuple(clusters), cluster_targets, repeats, rows and checksum(problem), *statics
     )
 
 
-def _tiled_rows(problem: TiledProblem) -> tuple[Array, Array, Array, tuple[int, int]]:
-    factor: TiledFactor = next(factor for factor in problem.factors if factor.row_index and len(factor.indices) > 1)
+def fitted_band(structure: Structure, problem: TiledProblem) -> tuple[Structure, Bool[Array, ""]]:
+    """Completes a guessed structure from the traced indices, and says whether they form a sequence.
+
+    They do if nearly all rows come soon after the first group that sees their eliminated value.
+    """
+    factor = problem.factors[structure.coupling_factors[0]]
     assert factor.row_index
     count = next(len(index) for index in factor.indices if not isinstance(index, RowIndex))
-    groups = jnp.broadcast_to(factor.to_tiles(jnp.arange(count, dtype=np.int32))[:, None], factor.valid.shape)
-    return groups.ravel(), factor.row_index.per_row().ravel(), factor.active().ravel(), (count, factor.row_index.count)
-
-
-def is_sequence(problem: TiledProblem) -> Bool[Array, ""]:
-    """Whether nearly all rows come soon after the first group that sees their eliminated value."""
-    groups, values, active, (count, size) = _tiled_rows(problem)
+    groups = jnp.broadcast_to(factor.to_tiles(jnp.arange(count, dtype=np.int32))[:, None], factor.valid.shape).ravel()
+    values, active, size = factor.row_index.per_row().ravel(), factor.active.ravel(), factor.row_index.count
     late = active & (groups - take(first_groups(groups, values, active, size), values) > count // 8)
-    return late.sum() < active.sum() // 20
 
-
-def with_band_clusters(structure: Structure, problem: TiledProblem) -> Structure:
-    """Completes a guessed structure from the traced indices."""
-    structure = jax.lax.optimization_barrier(structure)  # XLA would spend long on folding these constants
-    clusters = cluster_band(*_tiled_rows(problem), BAND)
+    structure = unfused(structure)  # XLA would spend long on folding these constants
+    clusters = cluster_band(groups, values, active, (count, size), BAND)
     targets = take(structure.cluster_targets[0], clusters.groups[:, 0])
-    return dataclasses.replace(structure, clusters=(clusters,), cluster_targets=(targets,))
+    return dataclasses.replace(
+        structure, clusters=(clusters,), cluster_targets=(targets,)
+    ), late.sum() < active.sum() // 20

@@ -1,0 +1,91 @@
+"""What a problem can say about the meaning of its variables and factors."""
+
+import enum
+from typing import Any
+
+from jaxtyping import Float
+
+from jaxba.arrays import Array
+from jaxba.geometry import se3
+from jaxba.geometry.similarity import Similarity
+from jaxba.solver.manifolds import POSE
+from jaxba.solver.problem import Factor, Problem
+
+
+class Role(enum.Enum):
+    """What the values of a `Variable` are, which tells how they follow a change of the world's frame and scale.
+
+    Attributes:
+        CAMERA: Camera-from-world or rig-from-world poses, on the manifold `POSE`.
+        MOUNT: Camera-from-rig poses.
+        POINT: Positions in the world, `[n, 3]`.
+        INVERSE_DEPTH: `[n, 1]`, each in the axes of some camera.
+        BODY: The world-from-body poses of a pose graph.
+        INVARIANT: What no such change affects, such as a calibration. Only this role may occur twice in a problem.
+    """
+
+    CAMERA = enum.auto()
+    MOUNT = enum.auto()
+    POINT = enum.auto()
+    INVERSE_DEPTH = enum.auto()
+    BODY = enum.auto()
+    INVARIANT = enum.auto()
+
+
+class Measures(enum.Enum):
+    """What the residual of a `Factor` depends on. It counts only if every variable that the factor reads has a role.
+
+    Attributes:
+        SHAPE: Neither on the world's frame nor on its scale, as a reprojection error.
+        LENGTH: On the scale, but not on the frame, as a measured depth.
+        POSITION: It is a camera's or a point's position less `data`, as in `priors.position`.
+        DIRECTION: `data` is a direction in a camera and then the same in the world, as in `priors.gravity`.
+        ORIENTATION: `data` is a camera's rotation, as in `priors.orientation`.
+    """
+
+    SHAPE = enum.auto()
+    LENGTH = enum.auto()
+    POSITION = enum.auto()
+    DIRECTION = enum.auto()
+    ORIENTATION = enum.auto()
+
+
+IN_THE_WORLD = Measures.POSITION, Measures.DIRECTION, Measures.ORIENTATION
+_SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,)}
+
+
+def scene_names(problem: Problem) -> dict[Role, str]:
+    """The variable in each role that follows a similarity. It is empty unless there are cameras and points."""
+    names: dict[Role, str] = {}
+    for name, variable in problem.variables.items():
+        role: Any = variable.role
+        if role in _SHAPES and (names.setdefault(role, name) != name or variable.values.shape[1:] != _SHAPES[role]):
+            raise ValueError(f"{name!r}: only one variable can be {role}, and each value has shape {_SHAPES[role]}")
+    has_points = (Role.POINT in names) != (Role.INVERSE_DEPTH in names)
+    return (
+        names if has_points and Role.CAMERA in names and problem.variables[names[Role.CAMERA]].manifold == POSE else {}
+    )
+
+
+def slot_roles(problem: Problem, factor: Factor) -> tuple[enum.Enum | None, ...]:
+    return tuple(problem.variables[slot.variable].role for slot in factor.slots)
+
+
+def measures(problem: Problem, factor: Factor) -> enum.Enum | None:
+    """What a factor is known to measure, or None."""
+    roles = set(slot_roles(problem, factor))
+    return Measures.SHAPE if roles <= {None, Role.INVARIANT} else None if None in roles else factor.measures
+
+
+def moved(role: enum.Enum | None, values: Float[Array, "..."], similarity: Similarity) -> Float[Array, "..."]:
+    """The values in the frame that the similarity maps to."""
+    match role:
+        case Role.CAMERA:
+            return similarity.move_poses(values)
+        case Role.POINT:
+            return similarity.move_points(values)
+        case Role.MOUNT:
+            return se3.from_parts(values[..., :3], similarity.scale[..., None] * values[..., 3])
+        case Role.INVERSE_DEPTH:
+            return values / similarity.scale[..., None]
+    return values

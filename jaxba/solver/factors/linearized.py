@@ -1,0 +1,146 @@
+"""One factor at the point of linearisation: what the linear solvers can ask of it.
+
+`recomputed.py` answers for narrow factors, and `stored.py` for wide ones.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxba.arrays import Array, pytree, static
+from jaxba.solver.backend import together
+from jaxba.solver.factors.layout import RowIndex
+from jaxba.solver.factors.row_model import RowModel, step_ranges
+from jaxba.solver.factors.scalarize import Columns, shared
+from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, tile_columns
+from jaxba.solver.factors.vectors import offsets
+from jaxba.solver.manifolds import PerAxis, Values
+from jaxba.solver.problem import Variable
+from jaxba.solver.rows import Row
+
+# What a pass over the rows adds up: k numbers for each group, and some for each eliminated value.
+Sums = tuple[Float[Array, "groups k"], PerAxis]
+
+
+class PerGroup(NamedTuple):
+    """An argument that each row takes from its group."""
+
+    table: Float[Array, "groups ..."]
+
+
+class PerValue(NamedTuple):
+    """An argument that each row takes from its eliminated value."""
+
+    columns: PerAxis
+    shape: tuple[int, ...]
+
+
+class PerSlot(NamedTuple):
+    """An argument with a value for each slot of a row."""
+
+    values: Values
+
+
+def per_value(columns: PerAxis, *shape: int) -> PerValue | None:
+    # Without `together`, XLA would recompute a column for every row that reads it.
+    return PerValue(together(columns), shape) if columns else None
+
+
+def lower_triangle(size: int) -> list[tuple[int, int]]:
+    return [(i, j) for i in range(size) for j in range(i + 1)]
+
+
+@pytree
+class LinearizedFactor:
+    """A group has c reduced unknowns, and a row e eliminated ones. Its Hessian is [[A, W], [W^T, C]]."""
+
+    factor: TiledFactor
+    variables: list[Variable]  # per slot
+    values: list[Columns]
+    columns: Int[Array, "groups c"]  # places in the reduced vector
+    curvature: Float[Array, ""] | None  # see `RowModel`
+    depth_damping: Float[Array, "2"] | None
+    sideways_column: int = static()
+    differentiable: bool = static()
+    number: int = static()  # among the problem's factors
+
+    @classmethod
+    def at(
+        cls, problem: TiledProblem, number: int, values: Values, curvature: Array | None, depth_damping: Array | None
+    ) -> Self:
+        factor, starts = problem.factors[number], offsets(problem)[0]
+        variables = [problem.variables[name] for name in factor.names]
+        anchors = next((variable.anchors for variable in variables if variable.anchors and factor.depth), None)
+        columns, sideways = [], []
+        for name, variable, index, axes in zip(factor.names, variables, factor.indices, step_ranges(variables)):
+            if not isinstance(index, RowIndex):
+                first = starts[name] + variable.width * index[:, None]
+                columns.append(first + np.arange(variable.width, dtype=np.int32)[None])
+            if anchors and name == anchors.variable and anchors.sideways_axis in variable.free_axes:
+                sideways.append(axes.start + variable.free_axes.index(anchors.sideways_axis))
+        places = jnp.concatenate(columns, 1) if columns else jnp.zeros((0, 0), np.int32)
+        depth_damping, column = (depth_damping, sideways[0]) if sideways else (None, 0)
+        read = factor.gather(values)
+        return cls(factor, variables, read, places, curvature, depth_damping, column, problem.differentiable, number)
+
+    @property
+    def c(self) -> int:
+        return self.columns.shape[1]
+
+    @property
+    def e(self) -> int:
+        return sum(variable.width for variable in self.variables if variable.eliminate)
+
+    @property
+    def row_index(self) -> RowIndex:
+        assert self.factor.row_index
+        return self.factor.row_index
+
+    def spans(self) -> list[tuple[str, slice]]:
+        """The variable of each slot that is not eliminated, and its range along c."""
+        slots = zip(self.factor.names, self.variables, step_ranges(self.variables))
+        return [(name, axes) for name, variable, axes in slots if not variable.eliminate]
+
+    def for_rows(self, model: type[RowModel], method: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
+        """`method(row's model, *arguments)`, as the function and the arguments that `TiledFactor.map` takes."""
+
+        def function(row: Row, values: list[Array], damping: Array | None, *arguments: Any) -> Any:
+            functions = self.factor.residual, self.factor.depth
+            return method(model(*functions, self.variables, values, row, damping, self.sideways_column), *arguments)
+
+        def spread(x: Any) -> Any:
+            if isinstance(x, PerValue):
+                return Columns([self.row_index.take(column) for column in x.columns], x.shape) if self.e else None
+            if isinstance(x, PerGroup):
+                return tile_columns(self.factor.to_tiles(x.table))
+            return self.factor.gather(x.values) if isinstance(x, PerSlot) else jax.tree.map(shared, x)
+
+        return function, self.values, *map(spread, (self.depth_damping, *arguments))
+
+    def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:
+        """Sums what a method of `RowModel` gives: the last `eliminated` numbers by that value, the others by group."""
+        raise NotImplementedError
+
+    def first_terms(self, axes: PerValue | None, eliminated: int) -> tuple[Self, Sums]:
+        """The sums of `RowModel.first_terms`, and the factor made ready for the methods below."""
+        raise NotImplementedError
+
+    def hessian_times(self, x: Float[Array, "reduced"] | None, y: PerValue | None) -> Float[Array, "groups c"]:
+        """A x + W y, in which None stands for zeros."""
+        raise NotImplementedError
+
+    def coupling_times(self, x: Float[Array, "reduced"]) -> PerAxis:
+        """W^T x."""
+        raise NotImplementedError
+
+    def reduced_blocks(self, root: PerValue | None) -> Float[Array, "groups c c"]:
+        """Each group's Gauss-Newton A, less each row's own share of the Schur complement if `root` is given."""
+        raise NotImplementedError
+
+    def coupling(self, root: PerValue | None, axis: int) -> Float[Array, "..."]:
+        """Each row's `RowModel.coupling`: `[tiles, rows]`, with its c e numbers inserted at `axis`."""
+        raise NotImplementedError
