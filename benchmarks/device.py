@@ -19,9 +19,10 @@ from rich.table import Table
 import jaxba
 from benchmarks import scoring
 from jaxba.arrays import exact_products
-from jaxba.solver import backend as tuning
+from jaxba.models.gauge import scene_rule
+from jaxba.solver import backend
 from jaxba.solver.factors.linearize import linearize
-from jaxba.solver.job import tiled_at
+from jaxba.solver.job import CleanProblem
 from jaxba.solver.linear import pcg
 from jaxba.solver.linear.schur import eliminate
 
@@ -87,8 +88,7 @@ def on_device(tree):
 @exact_products
 def repeated(scene, plan, linearisations, steps):
     """Both are timed as the difference that more of them make."""
-    problem = scene.to_problem()
-    tiled = scene.frame.enter(*tiled_at(problem, problem.values, plan, jaxba.Squared()))[0]
+    tiled = scene_rule.enter(CleanProblem.of(scene.to_problem(), plan.layouts, jaxba.Squared()))[0].tiled()
 
     def again(_, values):
         sums = linearize(tiled, values)
@@ -131,9 +131,9 @@ class Benchmark:
             self.rows[-1]["floor_seconds"] = floor / self.bandwidth
 
     def solve(self, name, label="", changes=None, **options):
-        scene, kind = self.scene(name), tuning.backend_kind()
-        usual = tuning.TUNINGS[kind]
-        tuning.TUNINGS[kind] = dataclasses.replace(usual, **changes or {})
+        scene, kind = self.scene(name), backend.backend_kind()
+        usual = backend.TUNINGS[kind]
+        backend.TUNINGS[kind] = dataclasses.replace(usual, **changes or {})
         jax.clear_caches()
         try:
             began = time.perf_counter()
@@ -142,7 +142,7 @@ class Benchmark:
             arguments = on_device((scene, plan))
             program, facts = self.compiled(lambda scene, plan: jaxba.solve(scene, plan=plan, **options), *arguments)
         finally:
-            tuning.TUNINGS[kind] = usual
+            backend.TUNINGS[kind] = usual
         seconds, result = best_time(program, *arguments)
         cost = scoring.scene_cost(jax.device_get(result.solution).replace(pixels=scene.pixels))
         first = next((row["cost"] for row in self.rows if row["scene"] == name and "cost" in row), cost)
@@ -207,7 +207,7 @@ class Benchmark:
             "device": jax.devices()[0].device_kind,
             "jax": jax.__version__,
             "copy_bytes_per_second": self.bandwidth,
-            "tuning": vars(tuning.tuning()),
+            "tuning": vars(backend.tuning()),
             "host_peak_kilobytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
             "rows": self.rows,
             "left_out": left_out,

@@ -14,6 +14,9 @@ import numpy as np
 # NumPy arrays, JAX arrays and tracers all flow through the same code, and no one static type covers them.
 Array: TypeAlias = Any
 
+Values: TypeAlias = dict[str, Array]  # an array for each variable, by name
+PerAxis: TypeAlias = list[Array]  # an array `[n]` for each axis of the eliminated variable
+
 T = TypeVar("T")
 P = ParamSpec("P")
 
@@ -89,6 +92,13 @@ def first_true(choices: list[tuple[Array, Array]], otherwise: Array) -> Array:
     return functools.reduce(lambda rest, choice: jnp.where(choice[0], choice[1], rest), reversed(choices), otherwise)
 
 
+def repeat(count: int, step: Callable[[T], T], x: T) -> T:
+    """Applies `step` this many times: as a loop of the program under a trace, and otherwise at once."""
+    if is_traced(x):
+        return jax.lax.fori_loop(0, count, lambda _, x: step(x), x)
+    return functools.reduce(lambda x, _: step(x), range(count), x)
+
+
 def where_unmasked(mask: Array | None, function: Callable[..., Array], arguments: Any, harmless: Any) -> Array:
     """`function(*arguments)` with zeros for masked rows, whose arguments are swapped first so that no NaN arises."""
     if mask is None:
@@ -105,6 +115,15 @@ def gate_gradient(is_open: Array, tree: T) -> T:
 def take(table: Array, index: Array) -> Array:
     """`table[index]` for indices known to be in range."""
     return jnp.asarray(table).at[index].get(**IN_BOUNDS)
+
+
+def look_up(table: Array, index: Array) -> Array:
+    """`table[index]`, with indices clipped to the range. Host arrays stay on the host."""
+    return namespace(table, index).take(table, index, 0, mode="clip")
+
+
+def pad_rows(x: Array, count: int, value: int = 0) -> Array:
+    return namespace(x).pad(x, [(0, count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
 
 
 def add_at(size: int, index: Array, values: Array) -> Array:
@@ -130,6 +149,12 @@ def outer(x: Array) -> Array:
 def positive(x: Array) -> Array:
     """`x`, with 1 wherever it is not positive, so that it is safe to divide by."""
     return namespace(x).where(x > 0, x, 1)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with a derivative of zero at zero."""
+    xp = namespace(x)
+    return xp.where(x == 0, 0, xp.sqrt(xp.where(x == 0, 1, x)))
 
 
 def all_finite(x: Array, leading_axes: int = 1) -> Array:

@@ -5,6 +5,13 @@ import jax
 import pytest
 from hypothesis import settings
 
+# Compiling takes most of a test's time, and small inputs run fast however they were compiled. These flags make it
+# nearly three times as quick. The notebooks, and any run that sets XLA_FLAGS itself, compile as users do.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 

@@ -1,5 +1,6 @@
 import inspect
 import re
+import runpy
 from pathlib import Path
 
 import jax
@@ -52,3 +53,15 @@ def test_public_names_have_docstrings():
     callables = [(name, x) for name, x in public_things() if inspect.isclass(x) or inspect.isfunction(x)]
     assert len(callables) > 70
     assert [name for name, x in callables if not x.__doc__ or x.__doc__.startswith(f"{x.__name__}(")] == []
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    pytest.importorskip("torch", reason='PyTorch is absent: pip install ".[torch]"')
+    page = runpy.run_path(ROOT / "docs/api.py")["page"]()
+    assert (ROOT / "docs/api.md").read_text() == page, "run python docs/api.py"
+
+
+def test_the_architecture_page_names_files_that_exist():
+    files = [path.as_posix() + "/" * path.is_dir() for top in ("jaxba", "tests") for path in (ROOT / top).rglob("*")]
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text()):
+        assert name == "jaxba/" or any(file.endswith(f"/{name}") for file in files), name

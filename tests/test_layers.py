@@ -13,3 +13,13 @@ def test_imports_point_only_down():
             names = [f"{getattr(x, 'module', '')}.{alias.name}".lstrip(".") for x in nodes for alias in x.names]
             used = {f"{name}.".split(".")[1] for name in names if name.startswith("jaxba")}
             assert used <= set(LAYERS[: rank + 1]), path
+
+
+def test_no_folder_has_more_than_a_dozen_files():
+    folders = {path.parent for path in Path(jaxba.__file__).parent.rglob("*.py")}
+    assert [folder.name for folder in folders if len(list(folder.glob("*.py"))) > 12] == []
+
+
+def test_models_never_see_a_tile():
+    for path in (Path(jaxba.__file__).parent / "models").rglob("*.py"):
+        assert "solver.factors" not in path.read_text(), path

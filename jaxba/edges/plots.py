@@ -86,15 +86,8 @@ def view(scene: Scene) -> Any:
     for axes, title, vertical, sign in zip(panels, ("from above", "from behind"), (2, 1), (1, -1)):
         axes.scatter(points[near, 0], sign * points[near, vertical], 1.5, shades, linewidths=0)
         axes.plot(centers[:, 0], sign * centers[:, vertical], ".", color=_CAMERAS)
-        axes.quiver(
-            centers[:, 0],
-            sign * centers[:, vertical],
-            gazes[:, 0],
-            sign * gazes[:, vertical],
-            color=_CAMERAS,
-            scale=25,
-            width=0.003,
-        )
+        arrows = centers[:, 0], sign * centers[:, vertical], gazes[:, 0], sign * gazes[:, vertical]
+        axes.quiver(*arrows, color=_CAMERAS, scale=25, width=0.003)
         axes.set(title=title, aspect="equal", adjustable="datalim")
     return figure
 

@@ -72,9 +72,8 @@ class CameraModel:
 
     def adjustable(self) -> Bool[Array, "models 4+k"]:
         """For each of `members`, which numbers of the calibration can be refined."""
-        return np.array([[True, not self.single_focal, True, True] + [True] * len(self.distortion)]) & (
-            not self.lens.panoramic
-        )
+        axes = np.array([[True, not self.single_focal, True, True] + [True] * len(self.distortion)])
+        return axes & (not self.lens.panoramic)
 
     @property
     def members(self) -> tuple["CameraModel", ...]:

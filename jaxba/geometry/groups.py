@@ -68,9 +68,8 @@ class SE2(Group):
 
     def error(self, pose: Array) -> Array:
         xp = namespace(pose)
-        return pose - xp.where(
-            np.arange(3)[(None,) * (pose.ndim - 1)] == 2, 2 * np.pi * xp.floor(pose / (2 * np.pi) + 0.5), 0
-        )
+        is_angle = np.arange(3)[(None,) * (pose.ndim - 1)] == 2
+        return pose - xp.where(is_angle, 2 * np.pi * xp.floor(pose / (2 * np.pi) + 0.5), 0)
 
     def from_step(self, step: Array) -> Array:
         return step

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, exact_products
+from jaxba.arrays import Array, exact_products, positive, safe_sqrt
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity, best_rotation
 
@@ -23,8 +23,7 @@ class PoseErrors(NamedTuple):
 
 
 def _length(vector: Float[Array, "... 3"]) -> Float[Array, "..."]:
-    squared = (vector**2).sum(-1)
-    return jnp.where(squared == 0, 0, jnp.sqrt(jnp.where(squared == 0, 1, squared)))
+    return safe_sqrt(jnp.sum(vector**2, -1))
 
 
 def rotation_error(a: Float[Array, "... 3 3"], b: Float[Array, "... 3 3"]) -> Float[Array, "..."]:
@@ -55,11 +54,9 @@ def align(
     covariance = jnp.einsum("...ni,...nj->...ij", target, source)
     size = jax.lax.stop_gradient(abs(covariance).max((-2, -1), keepdims=True))
     orientations = so3.multiply(truth[..., :3].mT, estimate[..., :3]).mean(-3)
-    rotation = best_rotation(
-        covariance / jnp.where(size > 0, size, 1) + jnp.finfo(size.dtype).eps ** 0.5 * orientations
-    )
+    rotation = best_rotation(covariance / positive(size) + jnp.finfo(size.dtype).eps ** 0.5 * orientations)
     spread = (source**2).sum((-2, -1))
-    scale = (rotation * covariance).sum((-2, -1)) / jnp.where(spread > 0, spread, 1)
+    scale = (rotation * covariance).sum((-2, -1)) / positive(spread)
     shift = se3.center(truth).mean(-2) - scale[..., None] * so3.apply(rotation, se3.center(estimate).mean(-2))
     return Similarity(scale, rotation, shift).for_all().move_poses(estimate)
 
@@ -67,6 +64,5 @@ def align(
 def aligned_errors(estimate: Float[Array, "... images 3 4"], truth: Float[Array, "... images 3 4"]) -> PoseErrors:
     """For each image after `align`, the angle of its rotation error and the distance from its true position."""
     aligned, truth = align(estimate, truth), truth[..., :3, :]
-    return PoseErrors(
-        rotation_error(aligned[..., :3], truth[..., :3]), _length(se3.center(aligned) - se3.center(truth))
-    )
+    distances = _length(se3.center(aligned) - se3.center(truth))
+    return PoseErrors(rotation_error(aligned[..., :3], truth[..., :3]), distances)

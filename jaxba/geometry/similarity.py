@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float
 
 from jaxba.arrays import Array, is_traced, namespace
@@ -27,9 +28,19 @@ class Similarity(NamedTuple):
     def move_poses(self, cam_from_world: Float[Array, "... 3 4"]) -> Float[Array, "... 3 4"]:
         # Not by way of the camera's centre, whose rounding a long lens would magnify.
         rotations = so3.multiply(cam_from_world[..., :3], self.rotation.mT)
-        return se3.from_parts(
-            rotations, self.scale[..., None] * cam_from_world[..., 3] - so3.apply(rotations, self.shift)
-        )
+        translations = self.scale[..., None] * cam_from_world[..., 3] - so3.apply(rotations, self.shift)
+        return se3.from_parts(rotations, translations)
+
+
+def translation_map(turn: Float[Array, "n 3"], growth: Float[Array, "n"]) -> Float[Array, "n 3 3"]:
+    """V in Sim(3)'s exponential: the integral of e^(t growth) exp(t turn) over t from 0 to 1.
+
+    Unlike its closed form, quadrature has no poles.
+    """
+    nodes, weights = np.array(np.polynomial.legendre.leggauss(14), growth.dtype)[..., None]
+    times = (nodes + 1) / 2
+    weights = weights / 2 * namespace(growth).exp(times * growth[None])
+    return (weights[..., None, None] * so3.exp(times[..., None] * turn[None])).sum(0)
 
 
 def best_rotation(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:

@@ -1,13 +1,11 @@
 """Rotations as 3x3 matrices. Functions take any leading axes, and NumPy input stays NumPy."""
 
-import functools
 import math
 
 import numpy as np
-from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array, is_traced, namespace
+from jaxba.arrays import Array, namespace, repeat
 
 
 def multiply(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
@@ -84,9 +82,8 @@ def exp(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3"]:
     half = xp.sqrt(xp.where(small, 1, squared))
     cosine = series(squared, [(-1) ** k / math.factorial(2 * k) for k in range(5)])
     sinc = series(squared, [(-1) ** k / math.factorial(2 * k + 1) for k in range(5)])
-    return _from_quaternion_parts(
-        xp.where(small, cosine, xp.cos(half)), xp.where(small, sinc, xp.sin(half) / half) * vector / 2
-    )
+    w = xp.where(small, cosine, xp.cos(half))
+    return _from_quaternion_parts(w, xp.where(small, sinc, xp.sin(half) / half) * vector / 2)
 
 
 def log(rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3"]:
@@ -106,15 +103,7 @@ def project(matrix: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
 
     Newton-Schulz steps have a derivative at an exact rotation, where the SVD has none.
     """
-
-    def step(_: int, m: Array) -> Array:
-        return 1.5 * m - 0.5 * multiply(m, multiply(m.mT, m))
-
-    return (
-        lax.fori_loop(0, 4, step, matrix)
-        if is_traced(matrix)
-        else functools.reduce(lambda m, i: step(i, m), range(4), matrix)
-    )
+    return repeat(4, lambda m: 1.5 * m - 0.5 * multiply(m, multiply(m.mT, m)), matrix)
 
 
 def is_near_rotation(matrix: Float[Array, "... 3 3"]) -> Array:

@@ -17,6 +17,7 @@ from jaxba.models.scene.scene import Scene
 from jaxba.solver.problem import Problem
 
 Model = TypeVar("Model", Scene, Problem)
+_SCENE_FIELDS = "local_priors", "local_extrinsics", "local_points", "rig", "origin"
 
 
 def _with_values(model: Model, values: dict[str, Array]) -> Model:
@@ -39,17 +40,12 @@ def _aligned_on_host(model: Model, priors: Problem, allowed: Limits) -> Model:
     if isinstance(model, Problem):
         far = any(f.measures is Measures.POSITION and far_remainders(f.data) is not None for f in wide.factors)
         return model.with_values(values if far else near)
-    origin = model.origin and dataclasses.replace(
-        jax.tree.map(np.zeros_like, model.origin), position=model.origin.position
-    )
+    origin = model.origin and Origin.at(model.origin.position, model.local_extrinsics, model.local_points)
     moved = _with_values(dataclasses.replace(model, origin=origin), values)
     moved = moved.replace(rig_from_world=moved.rig_from_world, points=moved.points)
     dtype = model.local_points.dtype
-    return (
-        moved
-        if moved.origin
-        else moved.replace(rig_from_world=moved.rig_from_world.astype(dtype), points=moved.points.astype(dtype))
-    )
+    poses, points = moved.rig_from_world.astype(dtype), moved.points.astype(dtype)
+    return moved if moved.origin else moved.replace(rig_from_world=poses, points=points)
 
 
 def _near_far_priors(scene: Scene, priors: Problem) -> Scene:
@@ -66,9 +62,7 @@ def _near_far_priors(scene: Scene, priors: Problem) -> Scene:
             data += prior.remainders
         return dataclasses.replace(prior, data=data, remainders=jax.tree.map(jnp.zeros_like, prior.remainders))
 
-    origin = Origin(
-        position, *(jnp.zeros((len(x), 3), middle.dtype) for x in (scene.local_extrinsics, scene.local_points))
-    )
+    origin = Origin.at(position, scene.local_extrinsics, scene.local_points)
     return dataclasses.replace(scene, origin=origin, local_priors=tuple(map(relative, scene.local_priors)))
 
 
@@ -82,9 +76,7 @@ def _traced_changes(model: Any, priors: Problem, allowed: Limits) -> dict[str, A
         targets = priors_alone(arrived.to_problem())
         model = dataclasses.replace(model, origin=model.origin or jax.tree.map(jnp.zeros_like, arrived.origin))
     values, needed, refused = align(priors, allowed, targets)
-    names = (
-        ("local_priors", "local_extrinsics", "local_points", "rig", "origin") if is_scene else ("factors", "variables")
-    )
+    names = _SCENE_FIELDS if is_scene else ("factors", "variables")
     new, old = ({name: getattr(x, name) for name in names} for x in (_with_values(arrived, values), model))
     changes = jax.tree.map(lambda x, y: y if x is y else jnp.where(needed, x, y).astype(y.dtype), new, old)
     spoilt = (
@@ -101,13 +93,10 @@ def in_frame_of_priors(model: Model, problem: Problem, allowed: Limits | None = 
         return model
     if not is_traced(priors, allowed):
         return _aligned_on_host(model, priors, allowed)
-    changes = _traced_changes(
-        model if isinstance(model, Problem) else dataclasses.replace(model, ticket=None), priors, allowed
-    )
+    bare = model if isinstance(model, Problem) else dataclasses.replace(model, ticket=None)
+    changes = _traced_changes(bare, priors, allowed)
     for name in changes.keys() - {"origin"}:  # indices that were concrete stay so, for the plan
-        changes[name] = jax.tree.map(
-            lambda new, old: new if is_float(old) else old, changes[name], getattr(model, name)
-        )
+        changes[name] = jax.tree.map(lambda x, old: x if is_float(old) else old, changes[name], getattr(model, name))
     return dataclasses.replace(model, **changes)
 
 

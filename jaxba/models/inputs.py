@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array, is_traced, namespace, where
-from jaxba.geometry.cameras import CameraModel, MixedModel, camera_model
+from jaxba.geometry.cameras import CAMERA_MODELS, CameraModel, MixedModel, camera_model
 
 
 def floats(x: Any) -> Array:
@@ -154,9 +154,8 @@ def calibration(
     """(fx, fy, cx, cy, *distortion), from one matrix K or one per camera. A mixed model's `members` follow."""
     if isinstance(model, MixedModel) and members is None:
         raise ValueError("for cameras of several models, pass a list with the model of each")
-    k = shaped(
-        "intrinsics", floats(intrinsics), *([(3, 3), (count, 3, 3)] if members is None else [(len(members), 3, 3)])
-    )
+    shapes = [(3, 3), (count, 3, 3)] if members is None else [(len(members), 3, 3)]
+    k = shaped("intrinsics", floats(intrinsics), *shapes)
     size = len(model.distortion)
     distortion = np.zeros(size, k.dtype) if distortion is None else floats(distortion)
     shaped(f"distortion, for the {model.name} model,", distortion, *dict.fromkeys([(size,), (*k.shape[:-2], size)]))
@@ -185,7 +184,9 @@ def _check_matrices(k: Float[Array, "cameras 3 3"], single_focal: Array) -> None
             raise ValueError(f"intrinsics[{np.argmax(found & in_use)}] {fault}")
 
 
-def matrices(calibration: Float[Array, "... 4+k"], model: CameraModel) -> Float[Array, "... 3 3"]:
+def matrices(
+    calibration: Float[Array, "... 4+k"], model: CameraModel = CAMERA_MODELS["PINHOLE"]
+) -> Float[Array, "... 3 3"]:
     """The matrices K of calibrations."""
     xp = namespace(calibration)
     fx, fy = xp.moveaxis(model.focal(calibration), -1, 0)

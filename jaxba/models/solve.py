@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, P, T, exact_products, is_traced
+from jaxba.arrays import Array, P, T, Values, exact_products, is_traced
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
@@ -22,7 +22,6 @@ from jaxba.models.scene.scene import Scene
 from jaxba.solver.checks import check_closures, check_structure, first_fault, looks_suspicious
 from jaxba.solver.devices.split import Devices
 from jaxba.solver.job import Job
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import Implicit, Method, Options, Unrolled
 from jaxba.solver.plan import Plan, analyze, has_traced_indices
 from jaxba.solver.problem import Problem

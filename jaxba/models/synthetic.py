@@ -73,14 +73,8 @@ def loop(
     bearings = 2 * np.pi * np.arange(images) / images
     outwards = np.stack([np.sin(bearings), 0.1 * np.sin(7 * bearings), np.cos(bearings)], 1)
     centers = outwards * images / (2 * np.pi) * (1, 0.3, 1)
-    return _along(
-        _look_at(centers, centers + outwards),
-        np.arange(points) * images // points,
-        track_length,
-        rng,
-        seed=seed,
-        **options,
-    )
+    poses, first = _look_at(centers, centers + outwards), np.arange(points) * images // points
+    return _along(poses, first, track_length, rng, seed=seed, **options)
 
 
 def _along(
@@ -127,12 +121,8 @@ def observe(
     focal = rng.uniform(600, 1200, (*cameras, 1))
     intrinsics = inputs.matrices(np.concatenate([focal, focal, np.broadcast_to((640, 480), (*cameras, 2))], -1), model)
     distortion = rng.normal(0, 0.02, (*cameras, len(model.distortion))) / np.arange(1, len(model.distortion) + 1) ** 2
-    truth = Scene.from_observations(
-        *(extrinsics, intrinsics, points, image_index, point_index, np.zeros((count, 2))),
-        model=model,
-        distortion=distortion,
-        image_size=(1280, 960),
-    )
+    arrays = extrinsics, intrinsics, points, image_index, point_index, np.zeros((count, 2))
+    truth = Scene.from_observations(*arrays, model=model, distortion=distortion, image_size=(1280, 960))
     pixels = truth.residuals() + rng.normal(0, noise, (count, 2))
     wrong = rng.permutation(count)[: round(outliers * count)]
     angles = rng.uniform(0, 2 * np.pi, len(wrong))
@@ -163,14 +153,7 @@ def tracks(images: int = 8, points: int = 256, *, seed: int = 0, **options: Any)
     poses = _look_at(centers * rng.uniform(7, 10, (images, 1)), rng.normal(0, 0.5, (images, 3)))
     image_index, point_index = np.indices((images, points)).reshape(2, -1)
     options.setdefault("model", "PINHOLE")
-    scenes = observe(
-        poses,
-        rng.uniform(-2.5, 2.5, (points, 3)),
-        image_index,
-        point_index,
-        seed=seed,
-        **options,
-    )
+    scenes = observe(poses, rng.uniform(-2.5, 2.5, (points, 3)), image_index, point_index, seed=seed, **options)
     start, truth = (x.replace(image_index=None, pixels=x.pixels.reshape(images, points, 2)) for x in scenes)
     return start, truth
 

@@ -64,9 +64,8 @@ def unfused(tree: T) -> T:
 def side_by_side(columns: Sequence[Array]) -> list[Array]:
     """Stacks arrays by fours. To scatter four adjacent numbers is one instruction on a CPU and one sector on a GPU."""
     fours = (columns[start : start + 4] for start in range(0, len(columns), 4))
-    return [
-        namespace(four).stack([*four, *[namespace(four).zeros_like(four[0])] * (len(four) == 3)], -1) for four in fours
-    ]
+    xp = namespace(columns)
+    return [xp.stack([*four, *[xp.zeros_like(four[0])] * (len(four) == 3)], -1) for four in fours]
 
 
 def _reduce(columns: list[Array], axis: int) -> list[Array]:
@@ -118,9 +117,7 @@ def _transpose(cotangents: Any, *_: Any) -> list[Any]:
 
 def _batch(columns: Any, axes: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(columns, axes) if axis is not None)
-    columns = [
-        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(columns, axes)
-    ]
+    columns = [lax.broadcast(x, (size,)) if i is None else jnp.moveaxis(x, i, 0) for x, i in zip(columns, axes)]
     return _linear_together.bind(*columns), [0] * len(columns)
 
 

@@ -138,10 +138,8 @@ def _index_and_weight_faults(problem: Problem, factor: Factor) -> Iterator[Fault
         yield ~((weights >= 0) & (weights < np.inf)), lambda row: f"its weight {weights[row]} is negative or not finite"
     if (matrix := factor.information) is not None:
         axes = len(factor.row_shape)
-        yield (
-            ~(all_finite(matrix, axes) & is_semidefinite(matrix, axes)),
-            lambda row: f"its information {matrix[row].tolist()[:8]} is not positive semidefinite",
-        )
+        bad = ~(all_finite(matrix, axes) & is_semidefinite(matrix, axes))
+        yield bad, lambda row: f"its information {matrix[row].tolist()[:8]} is not positive semidefinite"
 
 
 def _value_faults(problem: Problem, factor: Factor) -> Iterator[Fault]:
@@ -149,10 +147,8 @@ def _value_faults(problem: Problem, factor: Factor) -> Iterator[Fault]:
     for reader in readers(problem, factor):
         variable = problem.variables[reader.name]
         index = np.broadcast_to(reader.read(np.arange(len(variable))), factor.row_shape)
-        faults = {
-            "is not finite": ~all_finite(variable.values),
-            "does not hold a rotation matrix": ~sound_values(variable),
-        }
+        finite, sound = all_finite(variable.values), sound_values(variable)
+        faults = {"is not finite": ~finite, "does not hold a rotation matrix": ~sound}
         for fault, bad in faults.items():
             yield bad[index], lambda row, a=(reader.name, index, fault): f"{a[0]}[{a[1][row]}] {a[2]}"  # type: ignore[misc]
     for leaf in filter(is_float, jax.tree.leaves(factor.data)):

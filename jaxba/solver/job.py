@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool
 
-from jaxba.arrays import Array, cast_floats, pytree, static, take, where
+from jaxba.arrays import Array, Values, cast_floats, pad_rows, pytree, static, take, where
 from jaxba.geometry.losses import Loss
 from jaxba.solver.backend import VECTOR_MULTIPLE, unfused
 from jaxba.solver.checks import has_sound_rows, sound_values
@@ -23,7 +23,6 @@ from jaxba.solver.factors.layout import Layout
 from jaxba.solver.factors.tiles import TiledProblem, tile
 from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import Implicit, Unrolled
 from jaxba.solver.plan import layout_of, wide_size
 from jaxba.solver.problem import Factor, Problem, Slot, projected
@@ -147,8 +146,7 @@ def _padded(problem: Problem) -> Problem:
         return problem
 
     def padded(x: Array) -> Array:  # an index of -1 stands for none
-        widths = [(0, -len(x) % VECTOR_MULTIPLE)] + [(0, 0)] * (x.ndim - 1)
-        return jnp.pad(x, widths, constant_values=-(x.dtype.kind == "i"))
+        return pad_rows(x, -len(x) % VECTOR_MULTIPLE, -(x.dtype.kind == "i"))
 
     return Problem(problem.variables | {name: jax.tree.map(padded, problem.variables[name])}, problem.factors)
 

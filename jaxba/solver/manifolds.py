@@ -7,11 +7,8 @@ from typing import Any, Protocol
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, where
+from jaxba.arrays import Array, PerAxis, Values, where
 from jaxba.geometry import se3, so3
-
-Values = dict[str, Array]
-PerAxis = list[Float[Array, "n"]]  # one array for each axis of the eliminated variable
 
 
 @dataclasses.dataclass(frozen=True)

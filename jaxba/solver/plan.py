@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxba.arrays import Array, has_x64, is_traced, pytree, renewing_constants, static
+from jaxba.arrays import Array, Values, has_x64, is_traced, pytree, renewing_constants, static
 from jaxba.solver.backend import supports_float64, tuning
 from jaxba.solver.checks import row_arguments
 from jaxba.solver.devices.split import Devices, Split, mesh_of
@@ -18,7 +18,6 @@ from jaxba.solver.factors.layout import Layout, arrange
 from jaxba.solver.linear.solvers import LinearSolver
 from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import Implicit, LevenbergMarquardt, Options
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.result import Control, Result
@@ -53,9 +52,8 @@ class Plan:
 
 
 def layout_of(problem: Problem, factor: Factor) -> Layout | None:
-    return (
-        None if factor.groups is None or not factor.groups.size else arrange(factor.groups, problem.group_count(factor))
-    )
+    grouped = factor.groups is not None and factor.groups.size
+    return arrange(factor.groups, problem.group_count(factor)) if grouped else None
 
 
 def lay_out(problem: Problem) -> tuple[Layout | None, ...]:
@@ -198,9 +196,8 @@ def _is_long(problem: Problem, factor: Factor) -> bool:
         return False
     groups, values = np.asarray(factor.groups), np.asarray(shared.index)
     count = problem.group_count(factor)
-    return (
-        count > 2 * _LONG_HOPS and _hops(groups, values, count, len(problem.variables[problem.eliminated])) > _LONG_HOPS
-    )
+    size = len(problem.variables[problem.eliminated])
+    return count > 2 * _LONG_HOPS and _hops(groups, values, count, size) > _LONG_HOPS
 
 
 def _hops(groups: Int[Array, "rows"], values: Int[Array, "rows"], group_count: int, value_count: int) -> int:

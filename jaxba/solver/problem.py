@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PyTree
 
-from jaxba.arrays import Array, namespace, pytree, renewing_constants, static, where
+from jaxba.arrays import Array, Values, namespace, pytree, renewing_constants, static, where
 from jaxba.geometry.losses import Loss
-from jaxba.solver.manifolds import EUCLIDEAN, Anchors, Manifold, Values
+from jaxba.solver.manifolds import EUCLIDEAN, Anchors, Manifold
 
 
 @pytree
@@ -190,7 +190,16 @@ class Factor:
 
 @pytree
 class Problem:
-    """Named variables and the factors over them. `solve` returns it with the values replaced."""
+    """Named variables and the factors over them. `solve` returns it with the values replaced.
+
+    Example:
+        def difference(value, measured):  # for one row
+            return value - measured
+
+        factor = jaxba.Factor(difference, (jaxba.Slot("x", np.array([0, 0])),), data=np.array([[1.0], [3.0]]))
+        problem = jaxba.Problem({"x": jaxba.Variable(np.zeros((1, 1)))}, (factor,))
+        assert np.allclose(jaxba.solve(problem).solution.values["x"], 2, atol=1e-3)
+    """
 
     variables: dict[str, Variable]
     factors: tuple[Factor, ...]

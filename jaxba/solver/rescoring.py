@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxba.arrays import Array, cast_floats, in_precision, where, with_value
+from jaxba.arrays import Array, Values, cast_floats, in_precision, where, with_value
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.rounding import fits_exactly
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import projected
 from jaxba.solver.result import Result, Status
 
@@ -54,14 +53,10 @@ def rescored(problem: TiledProblem, result: Result[Values], precision: str, guar
     scores, improved = in_precision(precision, _scores, *arguments, precision=precision, rounding=rounding)
     (costs, rms_errors, behind), reverts = scores.T, guarded & ~improved & result.usable
     cost, rms_error, behind = (jnp.where(reverts, x[0], x[1]) for x in (costs, rms_errors, behind))
-    solution = jax.tree.map(
-        lambda x, given: with_value(x, jnp.where(reverts, given.astype(x.dtype), x)), result.solution, problem.values
-    )
-    exact = lax.cond(
-        degraded := result.converged & ~(cost <= (1 + _MOST_ADDED) * lax.stop_gradient(result.cost)),
-        lambda: fits_exactly(arguments[0], cost),
-        lambda: False,
-    )
+    start = problem.values
+    solution = {k: with_value(x, jnp.where(reverts, start[k].astype(x.dtype), x)) for k, x in result.solution.items()}
+    degraded = result.converged & ~(cost <= (1 + _MOST_ADDED) * lax.stop_gradient(result.cost))
+    exact = lax.cond(degraded, lambda: fits_exactly(arguments[0], cost), lambda: False)
     status = jnp.where(degraded & ~exact, int(Status.PRECISION_LIMIT), result.status_code)
 
     path, steps = result.history.cost.astype(cost.dtype), jnp.arange(len(result.history.cost))

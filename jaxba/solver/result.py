@@ -16,7 +16,7 @@ FUTILE_STEPS = 3
 
 
 class Status(enum.IntEnum):
-    """Why the solver stopped."""
+    """Why the solver stopped. `description` says it in words, and docs/solver.md lists the values."""
 
     CONVERGED = 0
     EXACT_FIT = 1
@@ -46,7 +46,10 @@ _DESCRIPTIONS = {
 
 
 class GradientStatus(enum.IntEnum):
-    """What derivatives of the solution mean. It is worked out only while the solve is being differentiated."""
+    """What derivatives of the solution mean. It is worked out only while the solve is being differentiated.
+
+    docs/gradients.md lists the values.
+    """
 
     EXACT = 0
     NOT_CONVERGED = 1  # they treat the last iterate as if it were the minimum
@@ -98,12 +101,9 @@ class Control:
         """Goes on from `earlier`. What rounding needed in another precision says nothing about this one."""
         xp, same = namespace(self, earlier), self.in_float64 == earlier.in_float64
         kept = jax.tree.map(lambda new, old: xp.where(same, old, new).astype(new.dtype), self, earlier)
-        return dataclasses.replace(
-            kept,
-            damping=xp.where(same, earlier.damping, xp.minimum(earlier.damping, 1)).astype(self.damping.dtype),
-            begun=earlier.begun,
-            ill_conditioned=self.ill_conditioned | earlier.ill_conditioned,
-        )
+        damping = xp.where(same, earlier.damping, xp.minimum(earlier.damping, 1)).astype(self.damping.dtype)
+        ill_conditioned = self.ill_conditioned | earlier.ill_conditioned
+        return dataclasses.replace(kept, damping=damping, begun=earlier.begun, ill_conditioned=ill_conditioned)
 
     @property
     def at_limit(self) -> Bool[Array, ""]:
@@ -194,15 +194,7 @@ def continued(earlier: Result[Any], later: Result[Any], length: int | None = Non
     since = xp.arange(length, dtype=np.int32) - earlier.iterations
     before = jax.tree.map(lambda x: xp.take(x, xp.arange(length), mode="clip"), earlier.history)
     after = jax.tree.map(lambda x: xp.take(x, xp.maximum(since, 0), mode="clip"), later.history)
-    history = History(
-        xp.where(since > 0, after.cost, before.cost),
-        xp.where(since > 0, after.damping, before.damping),
-        before.linear_iterations + after.linear_iterations,
-    )
-    return dataclasses.replace(
-        later,
-        initial_cost=earlier.initial_cost,
-        initial_rms_error=earlier.initial_rms_error,
-        iterations=earlier.iterations + later.iterations,
-        history=history,
-    )
+    cost, damping = xp.where(since > 0, after.cost, before.cost), xp.where(since > 0, after.damping, before.damping)
+    history = History(cost, damping, before.linear_iterations + after.linear_iterations)
+    initial = {"initial_cost": earlier.initial_cost, "initial_rms_error": earlier.initial_rms_error}
+    return dataclasses.replace(later, iterations=earlier.iterations + later.iterations, history=history, **initial)

@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxba.arrays import Array, has_x64, is_traced, namespace, renewed
+from jaxba.arrays import Array, Values, has_x64, is_traced, namespace, renewed
 from jaxba.solver import plan as planning
 from jaxba.solver.backend import COMPILER_OPTIONS
 from jaxba.solver.devices.memory import check_fits
 from jaxba.solver.devices.split import Devices, Split, mesh_of
 from jaxba.solver.job import Job
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import Options, Unrolled
 from jaxba.solver.problem import Problem
 from jaxba.solver.result import FUTILE_STEPS, Result, Status, continued

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 import jaxba
 from benchmarks import gradients, hard_scenes, scoring
 from jaxba import synthetic
-from jaxba.solver import backend as tuning
+from jaxba.solver import backend
 from jaxba.solver.linear import dense
 from tests import reference
 
@@ -32,7 +32,7 @@ def test_a_landmark_does_not_hide_a_long_video(monkeypatch):
     assert not jaxba.plan(start).long
     direct = jaxba.solve(start, linear_solver="sparse", precision="float64", tolerance=1e-12).solution.extrinsics
     # With this, the jitted program has both stages, as for a large scene.
-    monkeypatch.setitem(tuning.TUNINGS, "cpu", dataclasses.replace(tuning.TUNINGS["cpu"], float64_rows=0))
+    monkeypatch.setitem(backend.TUNINGS, "cpu", dataclasses.replace(backend.TUNINGS["cpu"], float64_rows=0))
     plain, jitted = jaxba.solve(start), jax.jit(jaxba.solve)(start)
     assert (plain.linear_solver, plain.precision) == ("sparse", "float64")
     for result in (plain, jitted):

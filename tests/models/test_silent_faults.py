@@ -9,18 +9,18 @@ from hypothesis import strategies as st
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver.problem import is_semidefinite
+from jaxba.solver.checks import is_semidefinite
 
 SLOT = (jaxba.Slot("x", np.arange(3)),)
 GAINS, ORDER, TABLE = np.array([0.1, 0.3]), np.arange(2), np.linspace(0, 1, 600).reshape(2, 300)
 
 
-@given(st.integers(0, 2**31), st.integers(2, 7), st.sampled_from([-0.05, 0, 0.05]))
+@given(st.integers(0, 2**31), st.integers(2, 12), st.sampled_from([-0.05, 0, 0.05]))
 def test_information_is_judged_as_its_eigenvalues_say(seed, size, least):
     rng = np.random.default_rng(seed)
     axes, units = np.linalg.qr(rng.normal(size=(size, size)))[0], 10 ** rng.uniform(-5, 5, size)
     matrix = axes * np.r_[least, rng.uniform(0.5, 1, size - 1)] @ axes.T * np.outer(units, units)
-    assert is_semidefinite(np.float32(matrix)[..., None], 1) == (least >= 0)
+    assert is_semidefinite(np.float32(matrix)[None], 1) == (least >= 0)
 
 
 def test_indefinite_information_whose_small_minors_are_positive():

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver import backend as tuning
+from jaxba.solver import backend
 from jaxba.solver import solve as run
 from jaxba.solver.devices import memory
 from jaxba.solver.linear.sparse.clusters import cluster
@@ -94,8 +94,8 @@ def test_chunks_and_repeated_pcg_steps_change_nothing(monkeypatch, make):
     start, _ = make(9, 1100, outliers=0.05)
     options = {"loss": jaxba.Huber(1.0), "linear_solver": "pcg", "max_iterations": 3}
     whole = jaxba.solve(start, **options)
-    small = dataclasses.replace(tuning.tuning(), chunk_rows=700, pcg_steps_per_test=3)
-    monkeypatch.setitem(tuning.TUNINGS, tuning.backend_kind(), small)
+    small = dataclasses.replace(backend.tuning(), chunk_rows=700, pcg_steps_per_test=3)
+    monkeypatch.setitem(backend.TUNINGS, backend.backend_kind(), small)
     jax.clear_caches()
     chunked = jaxba.solve(start, **options)
     assert_allclose(chunked.solution.points, whole.solution.points, atol=1e-8)

@@ -12,6 +12,7 @@ import pytest
 
 import jaxba
 from jaxba import synthetic
+from jaxba.solver.backend import TUNINGS, tuning
 from tests import reference
 
 
@@ -19,6 +20,7 @@ def assert_portable(function, *arguments):
     for platform, backend in (("cuda", "gpu"), ("tpu", "tpu")):
         jax.clear_caches()
         with mock.patch("jax.default_backend", return_value=backend):
+            assert tuning() is TUNINGS["accelerator"]
             text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         jax.clear_caches()
         assert "stablehlo.while" in text

@@ -1,10 +1,15 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxba
 from jaxba.solver.factors import scalarize
+from jaxba.solver.factors.tiles import TiledFactor
+from jaxba.solver.rows import Row
 
 BIG = np.random.default_rng(1).normal(size=(3, 400)).astype(np.float32)
 SCALAR = {
@@ -16,6 +21,7 @@ SCALAR = {
     "reductions": lambda m, v: jnp.linalg.norm(m, axis=1) * m.max() + v.mean() / m.prod(),
     "jacobian": lambda m, v: jax.jacfwd(lambda v: (m @ v)[:2] / (m @ v)[2] ** -2)(v),
     "hessian": lambda m, v: jax.hessian(lambda v: jnp.log1p((m @ v)[::2] @ v[1:] ** 2 * 0.01))(v),
+    "the derivative of indexing": lambda m, v: jax.grad(lambda q: (q[np.array([0, 1, 1])] ** 3) @ m[0])(v),
     "custom rule": lambda m, v: jax.nn.softplus(v) * jax.nn.relu(m[0]),
 }
 WHOLE = {
@@ -26,19 +32,21 @@ WHOLE = {
 }
 
 
+def mapped(function, per_tile, per_row):
+    """`function` on 4 tiles of 5 rows."""
+    valid = np.ones((4, 5), bool)
+    row = Row(None, None, None, None, jaxba.Squared())
+    factor = TiledFactor(function, None, False, 0, (), (), None, row, valid, valid)
+    arguments = scalarize.Columns(per_tile, (3, 3)), scalarize.Columns(per_row, (3,))
+    return jnp.stack(factor.map(lambda _, m, v: function(m, v), *arguments, differentiable=False), -1)
+
+
 @pytest.mark.parametrize("name", SCALAR | WHOLE)
 def test_replay_equals_vmap(name, monkeypatch):
     if name in SCALAR:
-        monkeypatch.delattr(scalarize, "_vmap_rows")
+        monkeypatch.delattr(TiledFactor, "vmap")
     function, rng = (SCALAR | WHOLE)[name], np.random.default_rng(0)
     per_tile, per_row = np.float32(rng.normal(size=(3, 3, 4, 1))), np.float32(rng.normal(size=(3, 4, 5)))
-
-    @jax.jit
-    def replayed(m, v):
-        output = scalarize.map_rows(
-            function, scalarize.Columns(m, (3, 3)), scalarize.Columns(v, (3,)), differentiable=False
-        )
-        return jnp.stack([jnp.broadcast_to(scalarize.to_array(x), (4, 5)) for x in output.flat], -1)
-
+    replayed = jax.jit(functools.partial(mapped, function))(per_tile, per_row)
     expected = jax.jit(jax.vmap(jax.vmap(function, (None, 1)), (2, 1)))(per_tile[..., 0], per_row)
-    assert_allclose(replayed(per_tile, per_row), expected.reshape(4, 5, -1), rtol=2e-4, atol=1e-5)
+    assert_allclose(replayed, expected.reshape(4, 5, -1), rtol=2e-4, atol=1e-5)

@@ -58,9 +58,11 @@ def test_step_equals_a_dense_solve(case, linear_solver, monkeypatch):
     free = np.ones(reference.unknowns(scene), bool)
     free[6:12] = free[-scene.points.size :][9:12] = False
 
-    # One unrolled step solves its system tightly. A bare problem has no gauge rule and steps along the world's axes.
+    # One unrolled step solves its system tightly. Without roles there is no gauge rule, and points step straight.
+    problem = scene.to_problem(fixed)
+    variables = {name: dataclasses.replace(variable, role=None) for name, variable in problem.variables.items()}
     result = jaxba.solve(
-        scene.to_problem(fixed),
+        jaxba.Problem(variables, problem.factors),
         loss=jaxba.Cauchy(3.0),
         method=jaxba.GaussNewton(DAMPING),
         gradient=jaxba.Unrolled(1),

@@ -83,12 +83,14 @@ def test_unrolled_steps_reach_the_start_and_the_damping(method, steps, linear_so
     assert (min(abs(gradient["start"]).min(), abs(gradient["damping"]).min()) > 1e-7) == (steps < 100)
 
 
-def test_memory_does_not_grow_with_the_iterations():
-    def memory(iterations):
-        function = jax.jit(jax.grad(lambda x: fit(x, max_iterations=iterations)))
-        return function.lower(INPUTS).compile().memory_analysis().temp_size_in_bytes
+def test_an_implicit_gradient_keeps_nothing_from_the_iterations():
+    def kept_bytes(**options):
+        pullback = jax.eval_shape(lambda inputs: jax.vjp(lambda x: fit(x, **options), inputs)[1], INPUTS)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
 
-    assert memory(100) <= 1.05 * memory(5)
+    # The history's length is part of the program, so these are two programs. Unrolled steps show what growth is.
+    assert kept_bytes(max_iterations=5) == kept_bytes(max_iterations=1000)
+    assert kept_bytes(max_iterations=1000) < kept_bytes(gradient=jaxba.Unrolled(1000)) / 10
 
 
 def one_variable(residual, start, parameters=None):

@@ -98,6 +98,16 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     It is compiled once for each set of shapes. Tensors, NumPy arrays and floats are data; anything else is part of the
     program. Float64 tensors stay float64. CPU tensors join the others on their GPU. Second derivatives are not
     available.
+
+    Example:
+        import torch
+
+        import jaxba.torch
+
+        center = jaxba.torch.wrap(jaxba.se3.center)
+        pose = torch.eye(3, 4, requires_grad=True)
+        center(pose).sum().backward()
+        assert (pose.grad[:, 3] == -1).all()
     """
 
     @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -16,6 +16,7 @@ from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import solve
 
 Tensor = Any
+_OPTIONS = inspect.signature(solve).parameters.keys() - {"model"}
 
 # With this many axes, an argument cannot have one for the batch.
 _SHARED_RANKS = {
@@ -46,11 +47,7 @@ class Solution(NamedTuple):
 
 def _on_tensors(construct: Callable[..., Any]) -> Callable[..., Solution]:
     def call(*arguments: Any, check_gradient: bool = False, **keywords: Any) -> Solution:
-        options = {
-            name: keywords.pop(name)
-            for name in inspect.signature(solve).parameters
-            if name in keywords and name != "model"
-        }
+        options = {name: keywords.pop(name) for name in keywords.keys() & _OPTIONS}
         given = inspect.signature(construct).bind(*arguments, **keywords).arguments
         given |= given.pop("options", {})
         paths, structure = jax.tree.flatten_with_path(dict(given))

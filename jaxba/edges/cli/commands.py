@@ -25,8 +25,8 @@ from jaxba.edges.io.files import FileError
 from jaxba.edges.report import write_report
 from jaxba.geometry.losses import LOSSES, Loss
 from jaxba.models import synthetic
-from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.alignment import align_to_priors
+from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.scene import Scene
 from jaxba.models.workflows.diagnostics import diagnose
 from jaxba.models.workflows.outliers import FilteredResult, solve_and_filter
@@ -130,11 +130,9 @@ def _with_positions(scene: Scene, path: Path, sigma: float, loss: Loss) -> tuple
         _note(f"{path}: {table.unfixed} lines have no position")
     if not table.origin:
         return scene, {}
-    _note(
-        "the result is in metres east, north and up from the origin at latitude {}, longitude {}, altitude {}".format(
-            *table.origin
-        )
-    )
+    latitude, longitude, altitude = table.origin
+    origin = f"latitude {latitude}, longitude {longitude}, altitude {altitude}"
+    _note(f"the result is in metres east, north and up from the origin at {origin}")
     return scene, {"origin": table.origin._asdict()}
 
 
@@ -195,11 +193,8 @@ def solve(
         "devices": devices,
     }
     prior_loss = choices.loss(position_loss, "--position-loss")
-    filtering: dict[str, Any] = {
-        "max_error": max_error,
-        "min_angle": min_angle and math.radians(min_angle),
-        "anneal": anneal,
-    }
+    filtering: dict[str, Any] = {"max_error": max_error, "anneal": anneal}
+    filtering["min_angle"] = min_angle and math.radians(min_angle)
     filtering = {name: value for name, value in filtering.items() if value is not None}
     if filtering and max_error is None:
         raise ValueError("--min-angle and --anneal need --max-error")
@@ -218,9 +213,8 @@ def solve(
         _note(f"{path} holds no observations")
     target = destination(model, output, format_name) if output else None
     outputs.check_files_apart(model, target.files if target else [], report, checkpoint_path, position_priors)
-    options["fixed"] = choices.fixed(
-        model, fix or (), fix_image or (), fix_camera or (), fix_point or (), refine_principal_point
-    )
+    held = fix or (), fix_image or (), fix_camera or (), fix_point or ()
+    options["fixed"] = choices.fixed(model, *held, refine_principal_point)
     start, frame = (
         _with_positions(model, position_priors, position_sigma, prior_loss) if position_priors else (model, {})
     )
@@ -297,16 +291,11 @@ def _graph_facts(graph: PoseGraph) -> dict[str, Any]:
 def info(path: Input, repair: RepairOption = False, as_json: JsonOption = False) -> None:
     """Describe a reconstruction or a pose graph without changing it."""
     model = load(path, repair_information=repair)
-    facts = {
-        "format": model.catalog.format,
-        **(_scene_facts(model) if isinstance(model, Scene) else _graph_facts(model)),
-    }
+    facts = {"format": model.catalog.format} | (_scene_facts if isinstance(model, Scene) else _graph_facts)(model)
     facts = {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in facts.items()}
     if as_json and isinstance(model, PoseGraph):
         facts |= {"images": facts["poses"], "points": 0, "observations": facts["edges"]}
-    shown = {
-        name: f"{x:.7g}" if isinstance(x, float) else "not finite" if x is None else x for name, x in facts.items()
-    }
+    shown = {key: f"{x:.7g}" if isinstance(x, float) else "not finite" if x is None else x for key, x in facts.items()}
     print(json.dumps(facts) if as_json else "\n".join(f"{name.replace('_', ' '):21}{x}" for name, x in shown.items()))
 
 

@@ -33,12 +33,8 @@ def check_files_apart(
         check_spares_models(report)
     # A checkpoint and OUTPUT may share a Bundler list, as they have the same images.
     saved = saved[:1] if model.catalog.format == "bundler" else saved
-    uses: dict[str, Any] = {
-        "OUTPUT": output,
-        "--checkpoint": saved,
-        "--report": [report],
-        "--position-priors": [priors],
-    }
+    uses: dict[str, Any] = {"OUTPUT": output, "--checkpoint": saved}
+    uses |= {"--report": [report], "--position-priors": [priors]}
     for (first, files), (second, others) in itertools.combinations(uses.items(), 2):
         check_apart(filter(None, files), filter(None, others), f"both {first} and {second} would use it")
 
@@ -61,7 +57,6 @@ def remarks(model: Any, format_name: str) -> Iterator[str]:
     if format_name == "colmap-text" and (is_news or confused_names(names)):
         yield "COLMAP cuts names in a text model at the first space; --format colmap keeps them whole"
     if format_name in ("colmap", "colmap-text", "nvm") and model.catalog.image_names is None:
-        cause = (
-            "no UTF-8 list.txt with a line for each camera" if model.catalog.format == "bundler" else "no image names"
-        )
+        is_bundler = model.catalog.format == "bundler"
+        cause = "no UTF-8 list.txt with a line for each camera" if is_bundler else "no image names"
         yield f"the input has {cause}, so the images are named 00000.jpg, 00001.jpg and so on"

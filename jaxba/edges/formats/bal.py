@@ -14,7 +14,6 @@ from jaxba.edges.formats.export import LOSSY_HINT, Export
 from jaxba.edges.io.files import FileError, writing
 from jaxba.edges.io.numbers import line_of, number_blocks, write_table
 from jaxba.geometry import se3, so3
-from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog
 from jaxba.models.scene.scene import Scene
@@ -63,13 +62,9 @@ def read(path: Path) -> Scene:
             cause = f"{name} index {index[row]:g} is not a whole number from 0 to {limit - 1}"
             raise FileError(path, cause, line_of(path, 3 + 4 * row + column))
 
-    poses, indices = (
-        se3.from_parts(so3.exp(cameras[:, :3]), cameras[:, 3:6]),
-        (rows[:, i].astype(np.int32) for i in range(2)),
-    )
-    return radial_scene(
-        poses, cameras[:, 6:], points.reshape(-1, 3).copy(), next(indices), next(indices), rows[:, 2:], Catalog("bal")
-    )
+    poses, indices = se3.from_parts(so3.exp(cameras[:, :3]), cameras[:, 3:6]), rows[:, :2].T.astype(np.int32, "C")
+    points = points.reshape(-1, 3).copy()
+    return radial_scene(poses, cameras[:, 6:], points, indices[0], indices[1], rows[:, 2:], Catalog("bal"))
 
 
 def radial_scene(
@@ -82,7 +77,7 @@ def radial_scene(
     catalog: Catalog,
 ) -> Scene:
     """A scene from BAL's axes and its cameras (f, k1, k2)."""
-    intrinsics = inputs.matrices(cameras[:, :1] * (1, 1, 0, 0), CAMERA_MODELS["RADIAL"])
+    intrinsics = inputs.matrices(cameras[:, :1] * (1, 1, 0, 0))
     geometry, observations = (FLIP[:, None] * poses, intrinsics, points), (image_index, point_index, pixels * FLIP[:2])
     return Scene.from_observations(*geometry, *observations, model="RADIAL", distortion=cameras[:, 1:], catalog=catalog)
 

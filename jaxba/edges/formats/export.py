@@ -58,10 +58,8 @@ class Export:
     @functools.cached_property
     def camera_ids(self) -> Int[Array, "cameras"]:
         # Cameras may have been merged or split, and nothing else refers to their ids.
-        given = self.catalog.camera_ids
-        return self._ids(
-            given if given is None or len(given) <= len(self.models) else None, len(self.models), "cameras"
-        )
+        given, count = self.catalog.camera_ids, len(self.models)
+        return self._ids(given if given is None or len(given) <= count else None, count, "cameras")
 
     @functools.cached_property
     def point_ids(self) -> Int[Array, "points"]:
@@ -69,10 +67,8 @@ class Export:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        count = len(self.poses)
-        made = self._padded(
-            self.catalog.image_names, count, "images", lambda known: [f"{i:05d}.jpg" for i in range(known, count)]
-        )
+        given, count = self.catalog.image_names, len(self.poses)
+        made = self._padded(given, count, "images", lambda known: [f"{i:05d}.jpg" for i in range(known, count)])
         for name in made:
             if not name or "\0" in name:
                 raise FileError(self.path, f"the image name {name!r} cannot be stored")
@@ -88,10 +84,8 @@ class Export:
 
     @functools.cached_property
     def colors(self) -> UInt8[Array, "points 3"]:
-        count = len(self.points)
-        return self._padded(
-            self.catalog.colors, count, "points", lambda known: np.full((count - known, 3), 128, np.uint8)
-        )
+        given, count = self.catalog.colors, len(self.points)
+        return self._padded(given, count, "points", lambda known: np.full((count - known, 3), 128, np.uint8))
 
     @functools.cached_property
     def keypoint_index(self) -> Int[Array, "kept"]:
@@ -165,11 +159,10 @@ class Export:
             c[4 : 4 + len(new.distortion)] if new == old else np.zeros(len(new.distortion))
             for new, old, c in zip(models, self.models, self.calibration)
         ]
-        intrinsics = inputs.matrices(pinhole, CAMERA_MODELS["PINHOLE"])
+        intrinsics = inputs.matrices(pinhole)
         start = scene.replace(model=models, intrinsics=intrinsics, distortion=distortion, catalog=self.catalog)
-        exact = start.replace(
-            pixels=scene.pixels + scene.residuals()[..., :2], priors=None, right_x=None, measured_depths=None
-        )
+        pixels = scene.pixels + scene.residuals()[..., :2]
+        exact = start.replace(pixels=pixels, priors=None, right_x=None, measured_depths=None)
         unchanged = np.array([new == old and not one for new, old, one in zip(models, self.models, single)], bool)
         fitted = solve(exact, fixed=Fixed(poses=True, points=True, rigs=True, intrinsics=unchanged)).solution
         return Export(dataclasses.replace(start, calibration=fitted.calibration), self.path)

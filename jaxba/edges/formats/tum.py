@@ -25,13 +25,10 @@ def write(model: Scene | PoseGraph, path: Path, lossy: bool) -> None:
     else:
         export = Export(model, path)
         stems = [re.sub(r"\.[A-Za-z]\w*$", "", PurePosixPath(name).name) for name in export.names]
-        times = np.array(
-            stems if all(re.fullmatch(r"[0-9]+(\.[0-9]+)?", stem) for stem in stems) else export.image_ids, str
-        )
+        are_times = all(re.fullmatch(r"[0-9]+(\.[0-9]+)?", stem) for stem in stems)
+        times = np.array(stems if are_times else export.image_ids, str)
         images = np.flatnonzero(export.registered)
-        frames, first = np.unique(
-            export.scene.rig.frame_index[images] if export.scene.rig else images, return_index=True
-        )
+        frames, first = np.unique(export.scene.frame_index[images], return_index=True)
         times, poses = times[images[first]], se3.inverse(np.asarray(export.scene.rig_from_world, float)[frames])
     order = np.array(sorted(range(len(times)), key=lambda i: Decimal(times[i])), int)  # floats would round ids
     with writing(path) as file:

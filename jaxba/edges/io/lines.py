@@ -90,9 +90,8 @@ class Table:
         except ValueError:
             raise next(_bad_words(path, lines)) from None
         large = np.flatnonzero((numbers >= _EXACT_FLOATS) & (numbers <= 2.0**64)).tolist()
-        long = {
-            i: int(words[i]) for i in large if words[i].isdecimal() and len(words[i]) < 99 and int(words[i]) < 2**64
-        }
+        whole = (i for i in large if words[i].isdecimal() and len(words[i]) < 99)
+        long = {i: int(words[i]) for i in whole if int(words[i]) < 2**64}
         places = np.array([line.number for line in lines]), numbers, np.cumsum([0, *map(len, rows)])
         table = cls(path, *places, np.array(list(long), int), np.array(list(long.values()), np.uint64))
         table.refuse_at(np.flatnonzero(~np.isfinite(numbers)), "a number is not finite")

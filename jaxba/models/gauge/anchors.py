@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, dot, positive, pytree, static, take, where
+from jaxba.arrays import Array, Values, dot, positive, pytree, static, take, where
 from jaxba.geometry import se3, so3
 from jaxba.models.gauge.parts import largest_over_rows
 from jaxba.solver.backend import together, unfused
 from jaxba.solver.devices import collectives
-from jaxba.solver.manifolds import POSE, Values
+from jaxba.solver.manifolds import POSE
 from jaxba.solver.problem import Problem
 from jaxba.solver.rows import Reader
 
@@ -128,10 +128,8 @@ class PointAnchors:
         linear = [sum(terms) for terms in zip(response, _cross(list(shared), ray), slide)]
         moved = self._moved_ray(ray, linear, [w - x for w, x in zip(whole, linear)], perspective)
         carried = jnp.stack(together([dot(columns[i : i + 3], moved) + columns[i + 3] for i in (9, 13, 17)]), -1)
-        return {
-            self.variable: moved_poses,
-            self.points: where(variables[self.points].unfixed().any(1), carried, points),
-        }
+        moves = variables[self.points].unfixed().any(1)
+        return {self.variable: moved_poses, self.points: where(moves, carried, points)}
 
     def _moved_ray(self, ray: Columns3, linear: Columns3, angular: Columns3, perspective: Array) -> Columns3:
         squared = dot(ray, ray)

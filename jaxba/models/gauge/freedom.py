@@ -23,6 +23,7 @@ from jaxba.solver.rows import Row, for_each_row, readers
 
 # The camera that each value or row belongs to, and its conditions. None is longer than 1.
 Conditions = tuple[Int[Array, "*n"], Float[Array, "*n k 7"]]
+_TIE_BREAKS = np.array([[0, 1e-3, 2e-3]], np.float32)
 
 
 @pytree
@@ -47,11 +48,8 @@ def informed_residual(factor: Factor, row: Row, values: list[Array]) -> Float[Ar
     residual = row.inform(row.call(factor.residual, values))
     if row.information is not None:
         residual /= positive(row.information if row.information.ndim == 1 else row.information.diagonal())
-    return (
-        residual
-        if len(residual) <= 7
-        else np.random.default_rng(0).normal(size=(7, len(residual))).astype(residual.dtype) @ residual
-    )
+    mixture = np.random.default_rng(0).normal(size=(7, len(residual))).astype(residual.dtype)
+    return residual if len(residual) <= 7 else mixture @ residual
 
 
 def sensitivities(problem: Problem, factor: Factor, length: Float[Array, ""]) -> tuple[Array, Float[Array, "*rows"]]:
@@ -60,11 +58,11 @@ def sensitivities(problem: Problem, factor: Factor, length: Float[Array, ""]) ->
     A shift is measured in units of `length`, the size of the coordinates.
     """
 
+    identity = np.eye(3, dtype=length.dtype)
+
     def of_row(row: Row, values: list[Array]) -> Any:
         def residual(steps: list[Float[Array, "7"]]) -> Array:
-            similarities = [
-                Similarity(1 + x[6], np.eye(3, dtype=x.dtype) + so3.hat(x[3:6]), length * x[:3]) for x in steps
-            ]
+            similarities = [Similarity(1 + x[6], identity + so3.hat(x[3:6]), length * x[:3]) for x in steps]
             return informed_residual(factor, row, list(map(moved, slot_roles(problem, factor), values, similarities)))
 
         by_slot = jnp.stack(jax.jacrev(residual)([jnp.zeros(7, length.dtype)] * len(values)))
@@ -124,27 +122,23 @@ def _null_projector(gram: Float[Array, "parts 3 3"], noise: Float[Array, "parts"
 
 def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Freedom:
     count, dtype = len(parts.labels), length.dtype
-    scale = (
-        sum((parts.total_of(i, x.astype(np.int32)) for i, x in _lengths(problem, parts)), np.zeros(count, np.int32))
-        == 0
-    )
+    lengths = (parts.total_of(cameras, x.astype(np.int32)) for cameras, x in _lengths(problem, parts))
+    scale = sum(lengths, np.zeros(count, np.int32)) == 0
     conditions = list(_conditions(problem, parts, length))
     if not conditions:
         everything = jnp.broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
         return Freedom(everything, everything, scale, None)
 
-    noise = (30 * jnp.finfo(dtype).eps) ** 2 * sum(
-        parts.total_of(i, (x != 0).any((-2, -1)).astype(dtype)) for i, x in conditions
-    )
+    rows = sum(parts.total_of(i, (x != 0).any((-2, -1)).astype(dtype)) for i, x in conditions)
+    noise = (30 * jnp.finfo(dtype).eps) ** 2 * rows
     gram: Array = sum(parts.total_of(i, so3.multiply(x[..., :3].mT, x)) for i, x in conditions)
     shift = _null_projector(gram[..., :3], noise)
     compensation = -so3.multiply(invert_small(gram[..., :3] + shift) - shift, gram[..., 3:])
     # From the rows and not from their sums, in which a short baseline would be lost to rounding.
     rest = [(i, x[..., 3:] + so3.multiply(x[..., :3], parts.at(i, compensation))) for i, x in conditions]
     gram = sum(parts.total_of(i, so3.multiply(x.mT, x)) for i, x in rest)
-    return Freedom(
-        shift, _null_projector(gram[:, :3, :3], noise), scale & (gram[:, 3, 3] <= noise), length * compensation
-    )
+    turn = _null_projector(gram[:, :3, :3], noise)
+    return Freedom(shift, turn, scale & (gram[:, 3, 3] <= noise), length * compensation)
 
 
 def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freedom) -> Bool[Array, "cameras 6"]:
@@ -152,9 +146,7 @@ def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freed
     count, rotations = len(poses), poses[..., :3]
 
     def nearest_axes(projector: Float[Array, "parts 3 3"]) -> Bool[Array, "cameras 3"]:
-        shares = (so3.multiply(rotations, projector) * rotations).sum(2) - np.array(
-            [[0, 1e-3, 2e-3]], np.float32
-        )  # with no ties
+        shares = (so3.multiply(rotations, projector) * rotations).sum(2) - _TIE_BREAKS
         ranks = (shares[:, None] > shares[..., None]).sum(2)
         return parts.leads[:, None] & (ranks < jnp.round(shares.sum(1, keepdims=True)))
 

@@ -5,11 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from jaxba.arrays import Array, max_at, take
+from jaxba.arrays import Array, Values, max_at, take
 from jaxba.geometry.groups import GROUPS, Group
 from jaxba.models.gauge.parts import components
 from jaxba.models.gauge.roles import Measures, Role, measures, slot_roles
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.rows import Row, for_each_row, observed_values, readers
 
@@ -46,15 +45,12 @@ def with_first_poses_held(problem: Problem) -> Problem:
                 held |= own[0].any(_depends_on_frame(*jax.lax.stop_gradient((problem, factor)), group))
         labels, count = components(problem, name, observed_values(problem)[name]), len(order)
         # In each part, the largest key is that of a held pose, or else that of the first.
-        variables[name] = variables[name].holding(
-            count - order == take(max_at(count, labels, jnp.where(held, count + 1, count - order)), labels)
-        )
+        keys = jnp.where(held, count + 1, count - order)
+        variables[name] = variables[name].holding(count - order == take(max_at(count, labels, keys), labels))
     return Problem(variables, problem.factors)
 
 
 def with_angles_wrapped(problem: Problem, values: Values) -> Values:
     """Planar poses get angles from -pi to pi, unless a residual might tell the difference."""
     known = all(measures(problem, factor) for factor in problem.factors)
-    return values | {
-        name: group.error(values[name]) for name, group in _bodies(problem).items() if known and group.dof == 3
-    }
+    return values | {name: x.error(values[name]) for name, x in _bodies(problem).items() if known and x.dof == 3}

@@ -48,9 +48,8 @@ def components(problem: Problem, poses: str, observed: Bool[Array, "poses"], *po
         for factor in problem.factors:
             reached = largest_read(problem, factor, roots)
             for reader in (x for x in readers(problem, factor) if x.name in roots and not x.eliminated):
-                parents = parents.at[roots[reader.name]].max(
-                    reader.largest(reached), mode="drop", wrap_negative_indices=False
-                )
+                own = roots[reader.name]
+                parents = parents.at[own].max(reader.largest(reached), mode="drop", wrap_negative_indices=False)
         merged = lax.fori_loop(0, count.bit_length(), lambda _, x: take(x, x), parents)
         several = merged.min(where=observed, initial=count) < merged.max(where=observed, initial=-1)
         return merged, several & (merged != labels).any()
@@ -76,14 +75,11 @@ class Parts:
 
     def total_of(self, cameras: Int[Array, "*n"], x: Float[Array, "..."]) -> Float[Array, "parts ..."]:
         """Sums what belongs to these cameras, where -1 is none. Summing by camera first keeps float32 from drifting."""
-        return self.total(
-            collectives.total(add_at(len(self.labels), jnp.maximum(cameras, 0), where(cameras >= 0, x, 0)))
-        )
+        per_camera = add_at(len(self.labels), jnp.maximum(cameras, 0), where(cameras >= 0, x, 0))
+        return self.total(collectives.total(per_camera))
 
     def mean(self, weights: Float[Array, "cameras"], x: Float[Array, "cameras ..."]) -> Float[Array, "parts ..."]:
-        total = self.total(
-            weights[:, None] * jnp.concatenate([jnp.ones_like(weights)[:, None], x.reshape(len(x), -1)], 1)
-        )
+        total = self.total(jnp.concatenate([weights[:, None], weights[:, None] * x.reshape(len(x), -1)], 1))
         return (total[:, 1:] / positive(total[:, :1])).reshape(x.shape)
 
     def to_cameras(self, per_part: Array) -> Array:

@@ -6,12 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, all_finite, is_traced, namespace, where
+from jaxba.arrays import Array, Values, all_finite, is_traced, namespace, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.robust_fit import Pairs, fit_robustly, median
 from jaxba.models.gauge.roles import IN_THE_WORLD, Measures, Role, measures, moved, scene_names
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import Problem, Variable
 from jaxba.solver.rows import readers
 

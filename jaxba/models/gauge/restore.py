@@ -7,13 +7,12 @@ orientation and its size. Stray cameras are left out of those means.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array, positive
 from jaxba.geometry import se3, so3
-from jaxba.geometry.similarity import Similarity
+from jaxba.geometry.similarity import Similarity, translation_map
 from jaxba.models.gauge.freedom import Freedom
 from jaxba.models.gauge.parts import Parts
 
@@ -59,9 +58,8 @@ def _camera_weights(parts: Parts, states: list[Geometry], turns: Float[Array, "c
     """
     centers = jnp.stack([se3.center(x.poses) for x in states], 1)
     # Cameras this close together, compared with the depth, count as being in one place.
-    short = parts.to_cameras(
-        jnp.stack([_SHORT_BASELINE / x.mean_over_points(parts, x.inverse_depths) for x in states], 1)
-    )
+    nearness = jnp.stack([x.mean_over_points(parts, x.inverse_depths) for x in states], 1)
+    short = parts.to_cameras(_SHORT_BASELINE / nearness)
 
     def strayness(weights: Float[Array, "cameras"]) -> Float[Array, "cameras"]:
         def mean(x: Array) -> Array:
@@ -97,18 +95,9 @@ def restoring_similarity(parts: Parts, given: Geometry, solved: Geometry, free: 
     growth = jnp.where(free.scale, trust * by_cameras + (1 - trust) * jnp.log(near / given_near), 0)
     turn = parts.mean(weights, turns)
     rotation = _rotation(jnp.concatenate([turn[:, :1], so3.apply(free.turn, turn[:, 1:])], 1))
-    shift = jnp.zeros_like(source) if free.compensation is None else _pivot_shift(free.compensation, rotation, growth)
+    shift, vector = jnp.zeros_like(source), so3.log(rotation)
+    if free.compensation is not None:
+        speed = so3.apply(free.compensation, jnp.concatenate([vector, growth[:, None]], 1))
+        shift = so3.apply(translation_map(vector, growth), speed)
     pivoted = Similarity(jnp.exp(growth), rotation, shift)
     return pivoted._replace(shift=shift + so3.apply(free.shift, target - pivoted.move_points(source)))
-
-
-def _pivot_shift(compensation: Array, rotation: Array, growth: Float[Array, "parts"]) -> Float[Array, "parts 3"]:
-    """The compensating shift, integrated along a finite turn and growth: Sim(3)'s exponential, by quadrature."""
-    turn, (nodes, weights) = (
-        so3.log(rotation),
-        np.array(np.polynomial.legendre.leggauss(8), growth.dtype)[..., None, None],
-    )
-    speed, times = so3.apply(compensation, jnp.concatenate([turn, growth[:, None]], 1)), (nodes + 1) / 2
-    return (
-        weights / 2 * jnp.exp(times * growth[None, :, None]) * so3.apply(so3.exp(times * turn[None]), speed[None])
-    ).sum(0)

@@ -1,13 +1,12 @@
 """Fits a similarity to places and directions, of which some may be wild. It runs in NumPy, or under a trace."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, namespace, positive, where
+from jaxba.arrays import Array, look_up, namespace, positive, repeat, where
 from jaxba.geometry import so3
 from jaxba.geometry.similarity import Similarity, best_rotation
 
@@ -55,11 +54,10 @@ def _first_fit(pairs: Pairs, rescale: Array) -> Similarity:
     xp, rng = namespace(pairs, rescale), np.random.default_rng(0)
     counted = xp.cumsum(pairs.weights > 0)
     rows = xp.searchsorted(counted, counted[-1] * np.linspace(0, 1, 2 * _SAMPLE + 1, dtype=np.float32)[1::2])
-    sample = jax.tree.map(lambda x: xp.take(x, rows, 0, mode="clip")[None], pairs)
+    sample = jax.tree.map(lambda x: look_up(x, rows)[None], pairs)
     chosen = rng.random((_GUESSES, _SAMPLE)).argsort(1) < 4
-    fits = _fit(
-        sample._replace(weights=xp.where(np.r_[np.ones((1, _SAMPLE), bool), chosen], sample.weights, 0)), rescale
-    )
+    chosen = np.r_[np.ones((1, _SAMPLE), bool), chosen]
+    fits = _fit(sample._replace(weights=xp.where(chosen, sample.weights, 0)), rescale)
     best = xp.argmin(xp.nan_to_num(xp.log1p(sample.errors(fits)).sum(1), nan=np.inf))
     return jax.tree.map(lambda x: x[best], fits)
 
@@ -74,12 +72,8 @@ def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Similarity, Float[Array,
         typical = (median(errors, counts & kind) for kind in (constant.is_place, ~constant.is_place))
         return 1 / (1 + errors / (9 * xp.where(constant.is_place, *typical) + 9)) ** 2
 
-    def reweigh(_: int, trust: Array) -> Array:
+    def reweigh(trust: Array) -> Array:
         return trust_in(_fit(constant._replace(weights=constant.weights * trust), rescale))
 
-    trust = trust_in(_first_fit(constant, rescale))
-    if xp is np:
-        trust = functools.reduce(lambda trust, i: reweigh(i, trust), range(5), trust)
-    else:
-        trust = jax.lax.fori_loop(0, 5, reweigh, trust)
+    trust = repeat(5, reweigh, trust_in(_first_fit(constant, rescale)))
     return _fit(pairs._replace(weights=pairs.weights * trust), rescale), trust

@@ -62,9 +62,8 @@ def scene_names(problem: Problem) -> dict[Role, str]:
         if role in _SHAPES and (names.setdefault(role, name) != name or variable.values.shape[1:] != _SHAPES[role]):
             raise ValueError(f"{name!r}: only one variable can be {role}, and each value has shape {_SHAPES[role]}")
     has_points = (Role.POINT in names) != (Role.INVERSE_DEPTH in names)
-    return (
-        names if has_points and Role.CAMERA in names and problem.variables[names[Role.CAMERA]].manifold == POSE else {}
-    )
+    has_cameras = Role.CAMERA in names and problem.variables[names[Role.CAMERA]].manifold == POSE
+    return names if has_points and has_cameras else {}
 
 
 def slot_roles(problem: Problem, factor: Factor) -> tuple[enum.Enum | None, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, positive, take, where
+from jaxba.arrays import Array, Values, positive, take, where
 from jaxba.geometry import se3
 from jaxba.models.gauge.anchors import PointAnchors, nearest_cameras
 from jaxba.models.gauge.freedom import frame_dependent, freedom, informed_residual, redundant_axes, sensitivities
@@ -20,7 +20,7 @@ from jaxba.models.gauge.restore import Geometry, restoring_similarity
 from jaxba.models.gauge.roles import Measures, Role, measures, moved, scene_names, slot_roles
 from jaxba.solver.devices import collectives
 from jaxba.solver.job import CleanProblem
-from jaxba.solver.manifolds import EUCLIDEAN, Values
+from jaxba.solver.manifolds import EUCLIDEAN
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.rows import for_each_row
 
@@ -57,9 +57,8 @@ def _centred(problem: Problem, origin: Float[Array, "3"]) -> Problem:
             return dataclasses.replace(factor, data=factor.data - origin[(None,) * len(factor.row_shape)])
         if measured:
             return factor
-        residual, depth = (
-            f and _InCallersFrame(f, slot_roles(problem, factor)) for f in (factor.residual, factor.depth)
-        )
+        roles = slot_roles(problem, factor)
+        residual, depth = (f and _InCallersFrame(f, roles) for f in (factor.residual, factor.depth))
         return dataclasses.replace(factor, residual=residual, depth=depth, parameters=(origin, factor.parameters))  # type: ignore[arg-type]
 
     shifted = problem.with_values(_all_shifted(problem, problem.values, -origin))
@@ -79,9 +78,8 @@ def _origin(start: Geometry, observed: Bool[Array, "cameras"]) -> Float[Array, "
     if start.points is None:
         return jnp.nan_to_num(jnp.nanmedian(where(observed, se3.center(start.poses), np.nan), 0))
     # Rounding moves a pixel by the point's distance from the origin over its depth, so near points count most.
-    weighted, total = collectives.total(
-        ((start.inverse_depths[:, None] * start.points).sum(0), start.inverse_depths.sum())
-    )
+    weights = start.inverse_depths
+    weighted, total = collectives.total(((weights[:, None] * start.points).sum(0), weights.sum()))
     return weighted / positive(total)
 
 
@@ -104,28 +102,22 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
         return clean, lambda values: (values, np.True_)
     poses, points = names[Role.CAMERA], names.get(Role.POINT) or names[Role.INVERSE_DEPTH]
     observed, cameras = clean.observed[poses], {poses: jnp.arange(len(given.variables[poses]), dtype=np.int32)}
-    for role, name in names.items():
-        if role is not Role.CAMERA:
-            cameras[name] = (
-                nearest_cameras(given, name, poses)
-                if role is Role.POINT
-                else observers(given, name, poses, cameras[poses])
-            )
+    for name in sorted(set(names.values()) - {poses}):
+        is_point = name == names.get(Role.POINT)
+        cameras[name] = (
+            nearest_cameras(given, name, poses) if is_point else observers(given, name, poses, cameras[poses])
+        )
     origin = _origin(_geometry(names, cameras, lax.stop_gradient(given.values)), observed)
     problem = _centred(given, origin)
 
     variable = problem.variables[points]
-    is_whole = (
-        variable.axes is None and jnp.ndim(variable.unfixed()[:, 0] if variable.fixed is None else variable.fixed) == 1
-    )
+    is_whole = variable.axes is None and (variable.fixed is None or variable.fixed.ndim == 1)
     if Role.POINT in names and variable.eliminate and is_whole and variable.manifold == EUCLIDEAN:
         anchored = dataclasses.replace(variable, anchors=PointAnchors(cameras[points], points, poses))
         problem = Problem(problem.variables | {points: anchored}, problem.factors)
+    centred = dataclasses.replace(clean, problem=problem)
     if not problem.variables[poses].width or (Role.POINT in names and not variable.width):
-        return dataclasses.replace(clean, problem=problem), lambda values: (
-            _all_shifted(given, values, origin),
-            np.True_,
-        )
+        return centred, lambda values: (_all_shifted(given, values, origin), np.True_)
 
     parts = Parts(components(problem, poses, observed, points), observed, cameras)
     start = _geometry(names, cameras, problem.values)
@@ -148,4 +140,4 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
         return _all_shifted(given, restored, origin), kept & (left.dimension >= free.dimension).all()
 
     redundant = {poses: redundant_axes(parts, *lax.stop_gradient((start.poses, free)))}
-    return dataclasses.replace(clean, problem=problem, redundant=redundant), restore
+    return dataclasses.replace(centred, redundant=redundant), restore

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, is_traced, namespace, pytree, static, where_unmasked
+from jaxba.arrays import Array, is_traced, look_up, namespace, pytree, static, where_unmasked
 from jaxba.geometry import so3
 from jaxba.geometry.groups import GROUPS, Group
 from jaxba.models import inputs
-from jaxba.models.catalog import Catalog, Ticket
+from jaxba.models.catalog import Catalog, Ticket, labelled
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.pose_graph.initialization import RotationsFirst
@@ -37,11 +37,10 @@ def _manifold(group: Group) -> Manifold:
         rotations, *rest = group.split(poses)
         return group.join(ROTATION.project(rotations), *rest)  # type: ignore[misc]
 
+    plain = Manifold(group.retract, group.dof, magnitude)
     if group.dof == 3:
-        return Manifold(group.retract, group.dof, magnitude)
-    return Manifold(
-        group.retract, group.dof, magnitude, None, lambda x: so3.is_near_rotation(group.split(x)[0]), project
-    )
+        return plain
+    return dataclasses.replace(plain, contains=lambda x: so3.is_near_rotation(group.split(x)[0]), project=project)
 
 
 _MANIFOLDS = {group: _manifold(group) for group in GROUPS.values()}
@@ -103,6 +102,12 @@ class PoseGraph:
             prior_poses: What each should be.
             prior_information: As `information`. Zeros for the rotation make a prior on position alone.
             initialize: Whether `solve` first tries a rotation-first guess, which it keeps if the cost is lower.
+
+        Example:
+            edges = [[0, 1], [1, 2], [2, 3], [3, 0]]
+            motions = np.tile([1, 0, np.pi / 2], (4, 1))  # one step ahead and a left turn, around a square
+            graph = jaxba.PoseGraph.from_edges(None, edges, motions)
+            assert np.allclose(graph.poses[2, :2], [1, 1])
         """
         measurements = inputs.floats(measurements)
         name = group.name if isinstance(group, Group) else group or ("SE2" if measurements.ndim == 2 else "SE3")
@@ -114,18 +119,13 @@ class PoseGraph:
             return inputs.poses(x, name, count) if kind.dof > 3 else inputs.shaped(name, inputs.floats(x), (count, 3))
 
         def informed(name: str, x: Any, count: int) -> Array | None:
-            return (
-                x
-                if x is None
-                else inputs.shaped(name, inputs.floats(x), (count, kind.dof), (count, kind.dof, kind.dof))
-            )
+            shapes = (count, kind.dof), (count, kind.dof, kind.dof)
+            return x if x is None else inputs.shaped(name, inputs.floats(x), *shapes)
 
         edges = inputs.shaped("edges", namespace(edges).asarray(edges), ("edges", 2))
         count, edges = len(edges), inputs.indices("edges", edges.ravel(), "n").reshape(-1, 2)
-        measurements, rows = (
-            shaped("measurements", measurements, count),
-            inputs.row_options((count,), inputs.spoilt_weights(weights, (count,), trusted, fixed), None, mask),
-        )
+        measurements = shaped("measurements", measurements, count)
+        rows = inputs.row_options((count,), inputs.spoilt_weights(weights, (count,), trusted, fixed), None, mask)
         poses = _chained(kind, edges, measurements, rows["mask"]) if poses is None else shaped("poses", poses, "poses")
         for end in range(2):
             inputs.check_range(f"edges[:, {end}]", edges[:, end], len(poses), rows["mask"])
@@ -136,17 +136,10 @@ class PoseGraph:
             prior_information = informed("prior_information", prior_information, len(prior_index))
         elif prior_poses is not None:
             raise ValueError("prior_poses needs prior_index")
-        return cls(
-            *(poses, edges, measurements, informed("information", information, count), rows["weights"], rows["mask"]),
-            *(inputs.booleans("trusted", trusted, (count,)), inputs.booleans("fixed", fixed, (len(poses),))),
-            *(
-                prior_index,
-                prior_poses,
-                prior_information,
-                Ticket(catalog) if isinstance(catalog, Catalog) else catalog,
-            ),
-            *(kind, initialize),
-        )
+        information, ticket = informed("information", information, count), labelled(catalog, None, None, 0, 0)
+        flags = inputs.booleans("trusted", trusted, (count,)), inputs.booleans("fixed", fixed, (len(poses),))
+        per_edge = edges, measurements, information, rows["weights"], rows["mask"]
+        return cls(poses, *per_edge, *flags, prior_index, prior_poses, prior_information, ticket, kind, initialize)
 
     @property
     def catalog(self) -> Catalog:
@@ -161,7 +154,7 @@ class PoseGraph:
 
     def residuals(self) -> Float[Array, "edges dof"]:
         """Each edge's error, before its information. Masked edges give zeros."""
-        ends = (namespace(self.poses, self.edges).take(self.poses, self.edges[:, i], 0, mode="clip") for i in range(2))
+        ends = (look_up(self.poses, self.edges[:, i]) for i in range(2))
         return where_unmasked(self.mask, EdgeError(self.group), (*ends, self.measurements), [self.group.identity()] * 3)
 
     def to_problem(self, fixed: Fixed | None = None) -> Problem:
@@ -181,24 +174,19 @@ class PoseGraph:
                 return xp.concatenate([xp.broadcast_to(d, (n, *np.shape(d))) if x is None else x for x, d, n in given])
 
             unit = np.eye(self.group.dof, dtype=dtype)
-            matrices = (
-                x if x is None or x.ndim == 3 else x[:, None] * unit[None]
-                for x in (information, self.prior_information)
-            )
+            given = information, self.prior_information
+            matrices = (x if x is None or x.ndim == 3 else x[:, None] * unit[None] for x in given)
             information = joined(next(matrices), next(matrices), (unit, unit))
             edges = xp.concatenate([edges, xp.stack([xp.full(sizes[1], count, np.int32), self.prior_index], 1)])
-            measured, poses = (
-                xp.concatenate([measured, self.prior_poses]),
-                xp.concatenate([poses, self.group.identity()[None].astype(dtype)]),
-            )
+            measured = xp.concatenate([measured, self.prior_poses])
+            poses = xp.concatenate([poses, self.group.identity()[None].astype(dtype)])
             is_fixed, trusted = xp.append(is_fixed, True), joined(trusted, None, (False, True))
             weights, mask = joined(weights, None, (dtype.type(1),) * 2), joined(mask, None, (True, True))
         slots = Slot("poses", edges[:, 0]), Slot("poses", edges[:, 1])
         rows: dict[str, Any] = {"weights": weights, "information": information, "mask": mask, "trusted": trusted}
+        rows["measures"] = Measures.SHAPE
         initializer = RotationsFirst(self.group) if self.initialize and held.get("axes") != () else None
-        factor = Factor(
-            EdgeError(self.group), slots, measured, measures=Measures.SHAPE, initializer=initializer, **rows
-        )  # type: ignore[arg-type]
+        factor = Factor(EdgeError(self.group), slots, measured, initializer=initializer, **rows)
         variable = Variable(poses, _MANIFOLDS[self.group], is_fixed, axes=held.get("axes"), role=Role.BODY)
         return Problem({"poses": variable}, (factor,))
 

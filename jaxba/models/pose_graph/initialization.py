@@ -10,12 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array, take, where
+from jaxba.arrays import Array, Values, first_true, take, where
 from jaxba.geometry import so3
 from jaxba.geometry.groups import Group
 from jaxba.geometry.losses import Squared
 from jaxba.models.gauge.graph_rule import with_first_poses_held
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import Factor, Problem, Variable
 from jaxba.solver.rows import Row, for_each_row
 
@@ -96,8 +95,8 @@ class RotationsFirst:
             rotations, translations, scales = state
 
             def pick(for_rotations: Array, for_scales: Array, for_translations: Array) -> Array:
-                return jnp.where(
-                    number == 0, for_rotations, jnp.where(number == 1 + has_scale, for_translations, for_scales)
+                return first_true(
+                    [(number == 0, for_rotations), (number == 1 + has_scale, for_translations)], for_scales
                 )
 
             moves = take(scales, first)[:, None] * so3.apply(take(rotations, first), shifts)
@@ -106,11 +105,8 @@ class RotationsFirst:
             starts = pick(rotations.swapaxes(0, 1), jnp.log(scales)[None, :, None], translations[None])
             linear = Factor(_linear, factor.slots, data, weights=weight * slopes, mask=factor.mask)
             x = solve_linear(Problem({name: Variable(starts[0], fixed=poses.fixed)}, (linear,)), {name: starts})[name]
-            return (
-                pick(_nearby_rotations(x.swapaxes(0, 1)), rotations, rotations),
-                pick(translations, translations, x[0]),
-                pick(scales, jnp.exp(x[0, :, 0]), scales),
-            )
+            rotations = pick(_nearby_rotations(x.swapaxes(0, 1)), rotations, rotations)
+            return rotations, pick(translations, translations, x[0]), pick(scales, jnp.exp(x[0, :, 0]), scales)
 
         guessed = group.join(*lax.fori_loop(0, 2 + has_scale, stage, group.split(poses.values)))
         return where(poses.unfixed().any(1), guessed, poses.values)

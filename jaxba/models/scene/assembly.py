@@ -11,7 +11,7 @@ from jaxba.geometry.cameras import CameraModel
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket, labelled
 from jaxba.models.scene.origin import localize
-from jaxba.models.scene.priors import Prior
+from jaxba.models.scene.priors import Prior, relative_to
 from jaxba.models.scene.rig import Rig
 
 PER_OBSERVATION = (
@@ -95,7 +95,7 @@ def scene_fields(
         "camera_index": camera_index,
         "image_size": image_size,
         "rig": rig,
-        "local_priors": tuple(prior.shifted(-origin.position) for prior in priors) if origin else priors,
+        "local_priors": relative_to(origin, priors),
         "ticket": labelled(catalog, image_names, colors, images, len(points)),
         "origin": origin,
         "model": model,

@@ -35,6 +35,11 @@ def pad(scene: Scene, *, images: int = 0, points: int = 0, observations: int = 0
     """The same problem with unobserved images, points and cameras and masked observations added, up to these counts.
 
     A count that is left out stays as it is. `observations` does not apply to tracks, nor `cameras` to a shared camera.
+
+    Example:
+        scene, _ = jaxba.synthetic.collection(images=7, points=90)
+        padded = jaxba.pad(scene, images=8, cameras=8, points=128, observations=512)
+        assert padded.pixels.shape == (512, 2) and padded.mask.sum() == len(scene.pixels)
     """
     old = _sizes(scene)
     images, points = images or old["images"], points or old["points"]
@@ -42,12 +47,8 @@ def pad(scene: Scene, *, images: int = 0, points: int = 0, observations: int = 0
     per_camera = () if scene.calibration.ndim == 1 else (cameras or old["cameras"],)
     mask = np.ones(scene.pixels.shape[:-1], bool) if scene.mask is None else scene.mask
     frames = len(scene.local_extrinsics) + images - old["images"]
-    sizes = {
-        "local_extrinsics": (frames,),
-        "camera_index": (images,),
-        "local_points": (points,),
-        "calibration": per_camera,
-    }
+    sizes = {"local_extrinsics": (frames,), "local_points": (points,)}
+    sizes |= {"camera_index": (images,), "calibration": per_camera}  # type: ignore[dict-item]
     sizes |= dict.fromkeys(PER_OBSERVATION, rows)  # type: ignore[arg-type]
     changes: dict[str, Any] = {name: _grow(getattr(scene, name), *size) for name, size in sizes.items()}
     if scene.image_size is not None and scene.image_size.ndim == 2:
@@ -77,17 +78,13 @@ def stack(scenes: Sequence[Scene]) -> Scene:
     sizes = {name: max(_sizes(scene)[name] for scene in scenes) for name in _sizes(scenes[0])}
     padded = [dataclasses.replace(pad(scene, **sizes), ticket=None) for scene in scenes]
     if any(scene.origin for scene in scenes):
-        zeros = (
-            Origin(np.zeros(3), np.zeros((len(s.local_extrinsics), 3)), np.zeros((sizes["points"], 3))) for s in padded
-        )
+        zeros = (Origin.at(np.zeros(3), s.local_extrinsics, s.local_points) for s in padded)
         padded = [dataclasses.replace(scene, origin=scene.origin or zero) for scene, zero in zip(padded, zeros)]
     if any(prior.remainders is not None for scene in scenes for prior in scene.local_priors):
         padded = [dataclasses.replace(s, local_priors=tuple(map(_with_remainders, s.local_priors))) for s in padded]
     for field in dataclasses.fields(Scene):
         flat = (jax.tree.flatten(getattr(scene, field.name)) for scene in padded)
-        kinds = [
-            (structure, [getattr(x, "shape", isinstance(x, float) or x) for x in leaves]) for leaves, structure in flat
-        ]
+        kinds = [(tree, [getattr(x, "shape", isinstance(x, float) or x) for x in leaves]) for leaves, tree in flat]
         if any(kind != kinds[0] for kind in kinds):
             raise ValueError(f"cannot stack scenes that differ in the kind of their {field.name}")
     return jax.tree.map(lambda *arrays: namespace(arrays).stack(arrays), *padded)
@@ -125,11 +122,8 @@ def bucketed(scene: Scene, fixed: Fixed) -> tuple[Scene, Fixed]:
     steps = 2 if rows < 2**17 else 4
 
     def rounded_up(size: int) -> int:  # one rung is the size up to which "auto" means float64
-        return (
-            size
-            if size <= 1
-            else max(size, math.ceil(FLOAT64_ROWS * 2 ** (math.ceil(steps * math.log2(size / FLOAT64_ROWS)) / steps)))
-        )
+        rung = math.ceil(steps * math.log2(max(size, 1) / FLOAT64_ROWS))
+        return size if size <= 1 else max(size, math.ceil(FLOAT64_ROWS * 2 ** (rung / steps)))
 
     sizes = {name: rounded_up(size) for name, size in _sizes(scene).items()}
     sizes["cameras"] = sizes["cameras"] if scene.calibration.ndim > 1 else 1

@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, namespace, pytree, static, where_unmasked
+from jaxba.arrays import Array, look_up, namespace, pytree, static, where_unmasked
 from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
@@ -99,6 +100,14 @@ class DepthScene:
             information: `[edges, height, width, 2]`, a weight per axis inside the loss, or 2x2 matrices.
             mask: `[edges, height, width]`.
             refine_focal: Whether fx and fy are solved for. By default they are not.
+
+        Example:
+            poses = np.array([np.eye(3, 4), np.c_[np.eye(3), [-1, 0, 0]]])
+            k = np.array([[10, 0, 4], [0, 10, 3], [0, 0, 1]])
+            inverse_depths = np.full((2, 6, 8), 0.2)  # a wall 5 away, which moves 2 pixels to the left
+            pixels = np.stack(np.meshgrid(np.arange(8) - 2, np.arange(6)), -1)[None]
+            scene = jaxba.DepthScene.from_depth_maps(poses, k, inverse_depths, [0], [1], pixels)
+            assert abs(scene.residuals()).max() < 1e-5
         """
         extrinsics, hosts = inputs.poses(extrinsics), inputs.indices("hosts", hosts, "edges")
         depths = inputs.shaped("inverse_depths", inputs.floats(inverse_depths), (len(extrinsics), "height", "width"))
@@ -123,17 +132,22 @@ class DepthScene:
 
         Edge k says that patch `patch_index[k]` appears in frame `targets[k]` at `pixels[k]`. The keywords are those of
         `from_depth_maps`, with `[edges]` in place of `[edges, height, width]`.
+
+        Example:
+            poses = np.array([np.eye(3, 4), np.c_[np.eye(3), [-1, 0, 0]]])
+            k = np.array([[10, 0, 4], [0, 10, 3], [0, 0, 1]])
+            # One patch, at (4, 3) in frame 0 and 5 away, appears at (2, 3) in frame 1.
+            scene = jaxba.DepthScene.from_patches(poses, k, [0.2], [0], [[4, 3]], [0], [1], [[2, 3]])
+            assert abs(scene.residuals()).max() < 1e-5
         """
         depths = inputs.shaped("inverse_depths", inputs.floats(inverse_depths), ("patches",))
         patch_frames = inputs.indices("patch_frames", patch_frames, len(depths))
         patch_pixels = inputs.shaped("patch_pixels", inputs.floats(patch_pixels), (len(depths), 2))
         patch_index = inputs.indices("patch_index", patch_index, "edges")
         pixels = inputs.shaped("pixels", inputs.floats(pixels), (len(patch_index), 2))
-        xp = namespace(patch_frames, patch_pixels, patch_index)
-        hosts, seen = (xp.take(x, patch_index, 0, mode="clip") for x in (patch_frames, patch_pixels))
-        return _assemble(
-            inputs.poses(extrinsics), intrinsics, depths, hosts, targets, patch_index, seen, pixels, **options
-        )
+        hosts, seen = (look_up(x, patch_index) for x in (patch_frames, patch_pixels))
+        graph = hosts, targets, patch_index
+        return _assemble(inputs.poses(extrinsics), intrinsics, depths, *graph, seen, pixels, **options)
 
     @property
     def intrinsics(self) -> Float[Array, "3 3"]:
@@ -146,13 +160,9 @@ class DepthScene:
 
     def residuals(self) -> Float[Array, "*observations 2"]:
         """Transferred less observed pixels. Masked observations give zeros."""
-        xp, spatial = namespace(self), (slice(None), *(None,) * (self.pixels.ndim - 2))
-        host, target = (
-            xp.take(self.extrinsics, index, 0, mode="clip")[spatial] for index in (self.hosts, self.targets)
-        )
-        depths = xp.take(
-            self.inverse_depths, self.hosts if self.patch_index is None else self.patch_index, 0, mode="clip"
-        )
+        spatial = (slice(None), *(None,) * (self.pixels.ndim - 2))
+        host, target = (look_up(self.extrinsics, index)[spatial] for index in (self.hosts, self.targets))
+        depths = look_up(self.inverse_depths, self.hosts if self.patch_index is None else self.patch_index)
         arguments = host, target, self.calibration[None][spatial], depths[..., None], self._pixel_pairs()
         return where_unmasked(self.mask, transfer, arguments, (np.eye(3, 4), np.eye(3, 4), np.ones(4), [1], np.ones(4)))
 
@@ -172,37 +182,25 @@ class DepthScene:
                 **fixed.whole_values("points", len(depths)),
             ),
         }
-        rows = {
-            "data": self._pixel_pairs(),
-            "weights": self.weights,
-            "information": self.information,
-            "mask": self.mask,
-        }
+        rows = {name: getattr(self, name) for name in ("weights", "information", "mask")}
+        rows["data"] = self._pixel_pairs()
         hosts, targets, groups, grid = self.hosts, self.targets, None, self.patch_index is None
         if grid:
-            rows = {
-                name: x if x is None else x.reshape(edges, len(depths) // frames, *x.shape[3:])
-                for name, x in rows.items()
-            }
+            rows = jax.tree.map(lambda x: x.reshape(edges, len(depths) // frames, *x.shape[3:]), rows)
         elif 4 * frames**2 <= edges:  # there are enough edges to group them by every possible pair of frames
             in_range = (hosts >= 0) & (hosts < frames) & (targets >= 0) & (targets < frames)
             groups = namespace(in_range).where(in_range, hosts * frames + targets, -1)
             hosts, targets = np.indices((frames, frames), np.int32).reshape(2, -1)
-        slots = (
-            Slot("poses", hosts),
-            Slot("poses", targets),
-            Slot("cameras", np.zeros(len(hosts), np.int32)),
-            Slot("points", self.hosts if grid else self.patch_index),
-        )
+        points = Slot("points", self.hosts if grid else self.patch_index)
+        slots = Slot("poses", hosts), Slot("poses", targets), Slot("cameras", np.zeros(len(hosts), np.int32)), points
         factor = Factor(transfer, slots, groups=groups, grid=grid, depth=_depth, measures=Measures.SHAPE, **rows)  # type: ignore[arg-type]
         return Problem(variables, (factor,))
 
     def with_values(self, values: dict[str, Array]) -> "DepthScene":
         """The scene with the values of a solved `to_problem`."""
         depths = values["points"].reshape(self.inverse_depths.shape)
-        return dataclasses.replace(
-            self, extrinsics=values["poses"], calibration=values["cameras"][0], inverse_depths=depths
-        )
+        poses, calibration = values["poses"], values["cameras"][0]
+        return dataclasses.replace(self, extrinsics=poses, calibration=calibration, inverse_depths=depths)
 
 
 def _assemble(
@@ -227,7 +225,5 @@ def _assemble(
     inputs.check_range("hosts", hosts, len(extrinsics), rows["mask"])
     inputs.check_range("targets", targets, len(extrinsics), rows["mask"])
     calibration = inputs.calibration(inputs.shaped("intrinsics", inputs.floats(intrinsics), (3, 3)), None, _PINHOLE, 1)
-    graph = hosts, targets, patch_index
-    return DepthScene(
-        extrinsics, calibration, inverse_depths, *graph, host_pixels, pixels, refine_focal=refine_focal, **rows
-    )
+    graph = hosts, targets, patch_index, host_pixels, pixels
+    return DepthScene(extrinsics, calibration, inverse_depths, *graph, refine_focal=refine_focal, **rows)

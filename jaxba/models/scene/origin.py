@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, is_traced, namespace, pytree
+from jaxba.arrays import Array, is_traced, namespace, pytree, where
 from jaxba.geometry import se3, so3
 
 # A scene is far away if its distance is this many times its size.
@@ -22,16 +22,17 @@ class Origin:
     translation_remainders: Float[Array, "images 3"]
     point_remainders: Float[Array, "points 3"]
 
+    @classmethod
+    def at(cls, position: Float[Array, "3"], poses: Array, points: Array) -> "Origin":
+        """With no remainders for these."""
+        return cls(position, *(np.zeros((len(x), 3), x.dtype) for x in (poses, points)))
+
     def world_poses(self, local: Float[Array, "... images 3 4"]) -> Float[Array, "... images 3 4"]:
         rounded = local.dtype != np.float64
         local, position, remainders = _widest(local, self.position, self.translation_remainders)
         rotations = local[..., :3]
-        if rounded:  # a rotation's rounding error would be magnified by the distance
-            rotations = (
-                np.where(so3.is_near_rotation(rotations)[..., None, None], so3.project(rotations), rotations)
-                if namespace(local) is np
-                else rotations
-            )
+        if rounded and namespace(local) is np:  # a rotation's rounding error would be magnified by the distance
+            rotations = where(so3.is_near_rotation(rotations), so3.project(rotations), rotations)
         return se3.from_parts(rotations, local[..., 3] - so3.apply(rotations, position[..., None, :]) + remainders)
 
     def world_points(self, local: Float[Array, "... points 3"]) -> Float[Array, "... points 3"]:

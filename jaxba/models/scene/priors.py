@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, namespace, pytree, static, where
+from jaxba.arrays import Array, look_up, namespace, positive, pytree, safe_sqrt, static, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models import inputs
 from jaxba.models.gauge.roles import Measures
-from jaxba.models.scene.origin import far_remainders
+from jaxba.models.scene.origin import Origin, far_remainders
 from jaxba.models.scene.rig import Rig
 from jaxba.solver.problem import Factor, Slot
 
@@ -66,12 +66,16 @@ class Prior:
         if rig and self.variable == "poses":
             xp, residual = namespace(rig, self.indices), dataclasses.replace(residual, mounted=True)
             slots = [
-                Slot(name, xp.where((index >= 0) & (index < len(table)), xp.take(table, index, mode="clip"), -1))
+                Slot(name, xp.where((index >= 0) & (index < len(table)), look_up(table, index), -1))
                 for index in self.indices
                 for name, table in (("poses", rig.frame_index), ("rigs", rig.sensor_index))
             ]
         options = {"information": self.information, "mask": self.mask, "loss": self.loss}
         return Factor(residual, tuple(slots), self.data, prior=True, measures=self.measures, **options)  # type: ignore[arg-type]
+
+
+def relative_to(origin: Origin | None, priors: tuple[Prior, ...]) -> tuple[Prior, ...]:
+    return tuple(prior.shifted(-origin.position) for prior in priors) if origin else priors
 
 
 def _prior(
@@ -92,9 +96,8 @@ def _prior(
     information = inputs.spoilt_unless_boolean(inputs.inverse_noise(sigma, covariance, count, size), mask)
     mask = inputs.booleans("mask", mask, (count,))
     remainders = far_remainders(data) if measures is Measures.POSITION else None
-    return Prior(
-        PriorResidual(error), measures, variable, checked, data, information, loss or Squared(), mask, remainders
-    )
+    residual = PriorResidual(error)
+    return Prior(residual, measures, variable, checked, data, information, loss or Squared(), mask, remainders)
 
 
 def _rows(name: str, x: Any, *shape: int) -> Array:
@@ -118,8 +121,7 @@ def _gravity(pose: Array, directions: Array) -> Float[Array, "3"]:
 
 
 def _baseline(first: Array, second: Array, length: Array) -> Float[Array, "1"]:
-    xp, squared = namespace(first, second), ((se3.center(first) - se3.center(second)) ** 2).sum()
-    return xp.where(squared > 0, xp.sqrt(xp.where(squared > 0, squared, 1)), 0) - length
+    return safe_sqrt(((se3.center(first) - se3.center(second)) ** 2).sum()) - length
 
 
 def _relative_pose(first: Array, second: Array, measured: Array) -> Float[Array, "6"]:
@@ -152,7 +154,7 @@ def gravity(
     xp = namespace(directions, down)
     both = xp.stack([directions, xp.broadcast_to(down.astype(directions.dtype), directions.shape)], 1)
     squared = (both**2).sum(2)
-    data = where(squared > 0, both / xp.sqrt(xp.where(squared > 0, squared, 1))[..., None], np.nan).reshape(-1, 6)
+    data = where(squared > 0, both / xp.sqrt(positive(squared))[..., None], np.nan).reshape(-1, 6)
     return _prior(_gravity, Measures.DIRECTION, "poses", (images,), data, 3, **noise)
 
 

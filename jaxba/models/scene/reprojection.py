@@ -32,9 +32,8 @@ class Reprojection:
         if self.stereo:
             right_x, baseline = measured[..., 2], measured[..., 3]
             shifted = xp.stack([point[..., 0] - baseline, point[..., 1], point[..., 2]], -1)
-            errors.append(
-                xp.where(baseline != 0, self.model.project(calibration, shifted)[..., 0] - right_x, 0)[..., None]
-            )
+            error = self.model.project(calibration, shifted)[..., 0] - right_x
+            errors.append(xp.where(baseline != 0, error, 0)[..., None])
         if self.ranged:
             errors.append(((self.model.depth(calibration, point) - measured[..., -2]) * measured[..., -1])[..., None])
         return xp.concatenate(errors, -1) if errors[1:] else errors[0]

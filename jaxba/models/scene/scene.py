@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -15,7 +17,7 @@ from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.scene.assembly import PER_OBSERVATION, scene_fields
 from jaxba.models.scene.origin import Origin
-from jaxba.models.scene.priors import Prior
+from jaxba.models.scene.priors import Prior, relative_to
 from jaxba.models.scene.reprojection import CALIBRATION, Depth, Reprojection
 from jaxba.models.scene.rig import Rig
 from jaxba.solver.manifolds import POSE
@@ -96,6 +98,13 @@ class Scene:
             priors: A list of what the functions in `jaxba.priors` return.
             image_names: A name for each image, for files and reports.
             colors: `[points, 3]`, integers to 255 or floats from 0 to 1.
+
+        Example:
+            poses = np.array([np.eye(3, 4), np.c_[np.eye(3), [-1, 0, 0]]])  # the second camera is 1 to the right
+            k = np.array([[500, 0, 320], [0, 500, 240], [0, 0, 1]])
+            pixels = [[320, 240], [220, 240]]
+            scene = jaxba.Scene.from_observations(poses, k, [[0, 0, 5]], [0, 1], [0, 0], pixels)
+            assert not scene.residuals().any()
         """
         pixels = inputs.shaped("pixels", inputs.floats(pixels), ("observations", 2))
         image_index = inputs.indices("image_index", image_index, len(pixels))
@@ -115,6 +124,13 @@ class Scene:
 
         The keywords are those of `from_observations`, with `[images, points]` in place of `[observations]`.
         Pass visibility as `mask`.
+
+        Example:
+            given, _ = jaxba.synthetic.tracks(images=4, points=50)
+            visible = np.random.default_rng(0).random((4, 50)) < 0.8
+            arrays = given.extrinsics, given.intrinsics, given.points, given.pixels
+            scene = jaxba.Scene.from_tracks(*arrays, mask=visible)
+            assert scene.residuals().shape == (4, 50, 2)
         """
         return cls(**scene_fields(extrinsics, intrinsics, points, inputs.floats(tracks), None, None, **options))
 
@@ -127,6 +143,11 @@ class Scene:
     def rig_from_world(self) -> Float[Array, "frames 3 4"]:
         """The poses of a rig's frames. Without a rig, each image is a frame."""
         return self.origin.world_poses(self.local_extrinsics) if self.origin else self.local_extrinsics
+
+    @property
+    def frame_index(self) -> Int[Array, "images"]:
+        """The frame of each image."""
+        return self.rig.frame_index if self.rig else np.arange(len(self.camera_index))
 
     @property
     def points(self) -> Float[Array, "points 3"]:
@@ -167,16 +188,7 @@ class Scene:
             changes["priors"] = tuple(changes["priors"])
         if "tracks" in changes:
             changes["pixels"] = changes.pop("tracks")
-        names = (
-            "intrinsics",
-            "points",
-            "camera_index",
-            "image_size",
-            "model",
-            "distortion",
-            "priors",
-            *PER_OBSERVATION,
-        )
+        names = "intrinsics", "points", "camera_index", "image_size", "model", "distortion", "priors", *PER_OBSERVATION
         arguments = {name: getattr(self, name) for name in names} | {"catalog": self.ticket}
         arguments["extrinsics"] = self.rig_from_world
         if "covariance" in changes:
@@ -206,10 +218,7 @@ class Scene:
             return scene
         kept = {name: getattr(self, name) for name in ("local_extrinsics", "local_points", "origin", "local_priors")}
         if "priors" in changes:
-            given_priors = tuple(changes["priors"] or ())
-            kept["local_priors"] = (
-                tuple(p.shifted(-self.origin.position) for p in given_priors) if self.origin else given_priors
-            )
+            kept["local_priors"] = relative_to(self.origin, tuple(changes["priors"] or ()))
         return dataclasses.replace(scene, **kept)
 
     def residuals(self) -> Float[Array, "*observations 2"]:
@@ -232,9 +241,8 @@ class Scene:
             pairs.append((~xp.isnan(self.right_x), self.right_x, self.baseline))
         if self.measured_depths is not None and self.depth_sigma is not None:
             known = self.measured_depths > 0
-            pairs.append(
-                (known, self.measured_depths, 1 / xp.where(known & (self.depth_sigma != 0), self.depth_sigma, 1))
-            )
+            sigma = xp.where(known & (self.depth_sigma != 0), self.depth_sigma, 1)
+            pairs.append((known, self.measured_depths, 1 / sigma))
         columns = [xp.where(known, x, 0)[..., None] for known, *pair in pairs for x in pair]
         return xp.concatenate([self.pixels, *columns], -1) if columns else self.pixels
 
@@ -249,16 +257,7 @@ class Scene:
 
     @exact_products
     def _per_observation(self, function: Any) -> Array:
-        xp = namespace(
-            self.local_extrinsics,
-            self.calibration,
-            self.local_points,
-            self.pixels,
-            self.camera_index,
-            self.image_index,
-            self.point_index,
-            self.rig,
-        )
+        xp = namespace(self._values(), self.pixels, self.camera_index, self.image_index, self.point_index, self.rig)
         images, points = self.observation_indices()
         values, measured = self._values(), self._measurements()
         poses = self.rig.image_poses(values["poses"]) if self.rig else values["poses"]
@@ -274,9 +273,7 @@ class Scene:
         if xp is not np or images.ndim > 1 or len(images) <= _CHUNK or is_traced(rows):
             return evaluate(*rows)
         chunks = (slice(start, start + _CHUNK) for start in range(0, len(images), _CHUNK))
-        return namespace(rows).concatenate(
-            [evaluate(*(x if x is None else x[chunk] for x in rows)) for chunk in chunks]
-        )
+        return namespace(rows).concatenate([evaluate(*jax.tree.map(itemgetter(chunk), rows)) for chunk in chunks])
 
     def observation_indices(self) -> tuple[Int[Array, "*observations"], Int[Array, "*observations"]]:
         """The image and the point of each observation, for tracks too."""
@@ -331,13 +328,9 @@ class Scene:
         cameras, xp = values["cameras"], namespace(values)
         if any(member.single_focal for member in self.model.members):
             cameras = xp.where(np.arange(cameras.shape[1])[None] == 1, self.model.focal(cameras)[:, 1:], cameras)
-        return dataclasses.replace(
-            self,
-            local_extrinsics=values["poses"],
-            calibration=cameras.reshape(self.calibration.shape),
-            local_points=values["points"],
-            rig=self.rig and dataclasses.replace(self.rig, cam_from_rig=values["rigs"]),
-        )
+        rig = self.rig and dataclasses.replace(self.rig, cam_from_rig=values["rigs"])
+        geometry = {"local_extrinsics": values["poses"], "local_points": values["points"]}
+        return dataclasses.replace(self, calibration=cameras.reshape(self.calibration.shape), rig=rig, **geometry)
 
     def __repr__(self) -> str:
         shapes = [getattr(x, "shape", x) for x in (self.local_extrinsics, self.local_points, self.pixels)]

@@ -64,10 +64,8 @@ def _compiled(problem: Problem, layouts: Any, loss: Loss) -> Any:
     given = CleanProblem.of(cast_floats(problem, np.float64), layouts, cast_floats(loss, np.float64))
     clean = scene_rule.enter(dataclasses.replace(given, problem=with_first_poses_held(given.problem)))[0]
     tiled = clean.tiled().holding(clean.redundant)
-    held = {
-        name: v.held() & ~problem.variables[name].held() & clean.observed[name][:, None]
-        for name, v in tiled.variables.items()
-    }
+    moving = {name: ~v.held() & clean.observed[name][:, None] for name, v in problem.variables.items()}
+    held = {name: variable.held() & moving[name] for name, variable in tiled.variables.items()}
     return marginals(tiled), clean.sound, held
 
 
@@ -105,7 +103,5 @@ def covariance(model: Model, *, fixed: Fixed | None = None, loss: Loss | None = 
 
 def _in_words(held: Bool[Array, "frames 6"]) -> str:
     axes = np.array(["rx", "ry", "rz", "x", "y", "z"])
-    poses = [
-        f"pose {i}" if held[i].all() else f"{', '.join(axes[held[i]])} of pose {i}" for i in np.flatnonzero(held.any(1))
-    ]
+    poses = [f"{', '.join(axes[x])} of " * (not x.all()) + f"pose {i}" for i, x in enumerate(held) if x.any()]
     return f"relative to {' and '.join(poses)}" if poses else "in the frame that fixed values and priors define"

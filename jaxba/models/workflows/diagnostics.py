@@ -120,7 +120,7 @@ class Diagnosis:
         from scipy.sparse import coo_array, csgraph  # which takes a quarter of a second to import
 
         (_, images, points), scene = self._rows, self.scene
-        frames = scene.rig.frame_index if scene.rig else np.arange(len(scene.camera_index))
+        frames = scene.frame_index
         first_point = len(scene.local_extrinsics)
         size = first_point + len(scene.local_points)
         links = coo_array((np.ones(len(images), bool), (frames[images], first_point + points)), (size, size))

@@ -63,9 +63,7 @@ class LocalAdjuster:
 
     def _reserve(self, problem: Problem, needs: Indices) -> Indices:
         """Each list of indices, lengthened by repeating its last."""
-        sizes = {
-            name: (len(v), _LEAST_POINTS if v.eliminate else _LEAST_OTHERS) for name, v in problem.variables.items()
-        }
+        sizes = {k: (len(v), _LEAST_POINTS if v.eliminate else _LEAST_OTHERS) for k, v in problem.variables.items()}
         for number, factor in enumerate(problem.factors):
             sizes["rows", number] = factor.row_shape[0], _LEAST_OTHERS if factor.groups is None else _LEAST_ROWS  # type: ignore[index]
         old, slack = self._capacities, 1.5 if max(map(len, needs.values())) < 200_000 else 1.15
@@ -87,15 +85,12 @@ class LocalAdjuster:
         if not isinstance(scene, Scene | Problem) or is_traced(scene):
             raise TypeError("LocalAdjuster takes a Scene or a Problem, outside jit")
         is_scene, options = isinstance(scene, Scene), self.options | options
-        whole = jax.device_get(
-            as_problem(scene, fixed or self.fixed or (Fixed(intrinsics=True, rigs=True) if is_scene else None))
-        )
+        default = Fixed(intrinsics=True, rigs=True) if is_scene else None
+        whole = jax.device_get(as_problem(scene, fixed or self.fixed or default))
         if not (names := scene_names(whole)):
             raise ValueError("LocalAdjuster needs variables with the roles of cameras and points")
         poses, window = names[Role.CAMERA], inputs.indices("images", np.asarray(images), "window")
-        frame_of = (
-            scene.rig.frame_index if isinstance(scene, Scene) and scene.rig else np.arange(len(whole.values[poses]))
-        )
+        frame_of = scene.frame_index if isinstance(scene, Scene) else np.arange(len(whole.values[poses]))
         inputs.check_range("images", window, len(frame_of))
         moving = _marked(len(whole.values[poses]), np.asarray(frame_of)[window])
 
@@ -160,11 +155,8 @@ def _window(problem: Problem, poses: str, moving: Bool[Array, "cameras"], points
 def _shared(problem: Problem, needs: Indices) -> dict[str, Bool[Array, "n"]]:
     """The values, besides cameras and points, that rows outside the window read."""
     outside = [f.active() & ~_marked(f.row_shape[0], needs["rows", n]) for n, f in enumerate(problem.factors)]
-    return _read_by(
-        problem,
-        outside,
-        *(name for name, v in problem.variables.items() if v.role in (None, Role.MOUNT, Role.INVARIANT)),
-    )
+    names = (name for name, v in problem.variables.items() if v.role in (None, Role.MOUNT, Role.INVARIANT))
+    return _read_by(problem, outside, *names)
 
 
 def _extracted(problem: Problem, needs: Indices, padded: Indices) -> Problem:

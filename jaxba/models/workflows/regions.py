@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, is_traced
+from jaxba.arrays import Array, is_traced, positive
 from jaxba.geometry import se3
 from jaxba.geometry.groups import GROUPS
 from jaxba.geometry.losses import Cauchy
@@ -45,7 +45,7 @@ class _Regions:
         self.kept = counted(scene)
         self.images, self.points = (index[self.kept] for index in scene.observation_indices())
         self.own, self.grown = partition(self.images, self.points, len(scene.camera_index), count)
-        self.frame_of = scene.rig.frame_index if scene.rig else np.arange(len(scene.camera_index))
+        self.frame_of = scene.frame_index
         self.adjuster = LocalAdjuster(**options)
         cameras = np.arange(len(np.atleast_2d(scene.calibration)))
         self.shared_cameras = [np.isin(cameras, scene.camera_index[self.own.any(0) & ~x]) for x in self.grown]
@@ -106,11 +106,8 @@ class _Regions:
     def joined(self, regions: list[_Region]) -> Scene:
         """Each image comes from its own region, and each point from the one that sees it most."""
         scene, held = self.start, self.held(regions)
-        poses, points, views = (
-            scene.local_extrinsics.copy(),
-            scene.local_points.copy(),
-            np.zeros(len(scene.local_points)),
-        )
+        poses, points = scene.local_extrinsics.copy(), scene.local_points.copy()
+        views = np.zeros(len(points))
         given = np.atleast_2d(scene.calibration)
         sizes = np.bincount(self.images, minlength=len(self.frame_of))
         change, use = np.zeros(given.shape), np.zeros(len(given))
@@ -125,9 +122,7 @@ class _Regions:
             views[region.point_index[better]] = region.views[better]
             share = np.bincount(scene.camera_index[own], sizes[own], len(given))
             change, use = change + share[:, None] * np.nan_to_num(region.calibration - given), use + share
-        calibration = (
-            (given + change / np.maximum(use, 1)[:, None]).astype(given.dtype).reshape(scene.calibration.shape)
-        )
+        calibration = (given + change / positive(use)[:, None]).astype(given.dtype).reshape(scene.calibration.shape)
         joined = dataclasses.replace(scene, local_extrinsics=poses, local_points=points, calibration=calibration)
         # A point that its region saw from nearly one place may have run off, and is better where it started.
         errors = map(self._point_errors, (joined, dataclasses.replace(joined, local_points=scene.local_points)))
@@ -164,11 +159,8 @@ class _Regions:
         if scene.local_priors:
             problem = scene.to_problem()
             cost += solve_unaligned(dataclasses.replace(problem, factors=problem.factors[1:]), max_iterations=0).cost
-        totals = {
-            "cost": cost,
-            "rms_error": np.sqrt(squared / len(self.images)),
-            "behind": sum(x.behind for x in parts),
-        }
+        rms_error = np.sqrt(squared / len(self.images))
+        totals = {"cost": cost, "rms_error": rms_error, "behind": sum(x.behind for x in parts)}
         return dataclasses.replace(parts[0], solution=scene, **totals)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, exact_products, where, where_unmasked
+from jaxba.arrays import Array, exact_products, positive, where, where_unmasked
 from jaxba.geometry import se3, so3
 from jaxba.models import inputs
 from jaxba.models.scene.scene import Scene
@@ -24,6 +24,11 @@ def triangulate(
 
     A track whose rays are parallel, as with one view, gives a finite point on them; one with no view gives a finite
     point too. The keywords are those of `Scene.from_tracks`. Per-axis information counts by its mean.
+
+    Example:
+        _, truth = jaxba.synthetic.tracks(images=8, points=100)
+        points = jaxba.triangulate(truth.extrinsics, truth.intrinsics, truth.pixels)
+        assert abs(points - truth.points).max() < 0.05
     """
     tracks = inputs.shaped("tracks", inputs.floats(tracks), ("images", "points", 2))
     scene = Scene.from_tracks(extrinsics, intrinsics, np.zeros((tracks.shape[1], 3), tracks.dtype), tracks, **options)
@@ -56,7 +61,7 @@ def _intersect(scene: Scene) -> Float[Array, "points 3"]:
 
     def nearest(weights: Float[Array, "images points"]) -> Float[Array, "points 3"]:
         total = weights.sum(0, keepdims=True)
-        shares = (weights / jnp.where(total > 0, total, 1))[..., None]
+        shares = (weights / positive(total))[..., None]
         guess = (shares * (centers + size * rays)).sum(0)
         offsets = centers - guess[None]
         right = (shares * (offsets - rays * (rays * offsets).sum(2, keepdims=True))).sum(0)

@@ -41,9 +41,7 @@ def marginals(problem: TiledProblem) -> Marginals:
         if name == problem.eliminated:
             block = variable.spread_axes(variable.spread_axes(_eliminated_blocks(reduced, inverse)).mT)
         else:
-            own = offsets(problem)[0][name] + jnp.arange(len(variable) * variable.width).reshape(
-                len(variable), variable.width
-            )
+            own = offsets(problem)[0][name] + jnp.arange(informed[name].size).reshape(informed[name].shape)
             places[name] = variable.spread_axes(own + 1) - 1
             block = padded[places[name][:, :, None], places[name][:, None]]
         unknown = (variable.unfixed() & ~informed[name]).any(1)[:, None, None]

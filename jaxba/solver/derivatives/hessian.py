@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Int
 
-from jaxba.arrays import Array, exact_products, first_true, in_precision, pytree, static
+from jaxba.arrays import Array, Values, exact_products, first_true, in_precision, pytree, static
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.linearize import System, linearize
 from jaxba.solver.factors.tiles import TiledProblem
@@ -20,7 +20,6 @@ from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.solvers import LinearSolver, solve_tightly
 from jaxba.solver.lm.rounding import Rounding
 from jaxba.solver.lm.stopping import STATIONARY
-from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus
 
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.flatten_util import ravel_pytree
 
-from jaxba.arrays import Array, cast_floats, exact_products, first_true, gate_gradient
+from jaxba.arrays import Array, Values, cast_floats, exact_products, first_true, gate_gradient
 from jaxba.solver.backend import tuning
 from jaxba.solver.derivatives.hessian import Hessian
 from jaxba.solver.devices import collectives
@@ -25,7 +25,6 @@ from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector
 from jaxba.solver.lm.stages import minimize_in_stages
 from jaxba.solver.lm.state import Settings
-from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus, Result, Status
 
 
@@ -54,10 +53,8 @@ def _minimize_jvp(primals: Any, tangents: Any) -> Any:
     # taken in the last stage, so the first is not worth compiling unless it is much faster.
     last = dataclasses.replace(last, polish=jnp.ones_like(last.polish))
     result, remainders = minimize_in_stages(problem, (last,) if tuning().cheap_float64 else (*rough, last))
-    at = cast_floats(
-        (problem.holding(problem.redundant).with_values(result.solution), remainders),
-        jax.dtypes.canonicalize_dtype(last.precision),
-    )
+    solved = problem.holding(problem.redundant).with_values(result.solution)
+    at = cast_floats((solved, remainders), jax.dtypes.canonicalize_dtype(last.precision))
     hessian = Hessian(*at, last.linear_solver, result.control.ill_conditioned, last.precision)
 
     # Only what is perturbed is differentiated, so that a gradient for the weights costs nothing for the poses.
@@ -71,10 +68,8 @@ def _minimize_jvp(primals: Any, tangents: Any) -> Any:
     _, derivatives = jax.jvp(outputs, ({i: leaves[i] for i in perturbed},), (perturbed,))
     derivatives = jax.tree.map(lambda x: jnp.where(result.usable, x, 0), derivatives)
 
-    faults = {
-        GradientStatus.ZERO: ~result.usable,
-        GradientStatus.NOT_CONVERGED: result.status_code > int(Status.PRECISION_LIMIT),
-    }
+    unfinished = result.status_code > int(Status.PRECISION_LIMIT)
+    faults = {GradientStatus.ZERO: ~result.usable, GradientStatus.NOT_CONVERGED: unfinished}
     code = first_true([(holds, int(fault)) for fault, holds in faults.items()], hessian.status())
     result = dataclasses.replace(result, gradient_code=code.astype(np.int32))
     return result, dataclasses.replace(zero_from_primal(result, symbolic_zeros=True), **derivatives)

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxba.arrays import gate_gradient
+from jaxba.arrays import Values, gate_gradient, with_value
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.loop import as_result, empty_history, record
 from jaxba.solver.lm.state import RUNNING, Settings, State, initial_state
 from jaxba.solver.lm.step import iterate, model_at
-from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus, History, Result
 
 
@@ -25,8 +24,7 @@ def unroll(problem: TiledProblem, settings: Settings, steps: int) -> Result[Valu
     def with_derivatives(state: State) -> State:
         again = evaluate(problem, state.values)
         attached = {
-            name: getattr(state.evaluation, name) + (getattr(again, name) - lax.stop_gradient(getattr(again, name)))
-            for name in ("cost", "rms_error")
+            key: with_value(getattr(again, key), getattr(state.evaluation, key)) for key in ("cost", "rms_error")
         }
         return dataclasses.replace(state, evaluation=dataclasses.replace(state.evaluation, **attached))
 

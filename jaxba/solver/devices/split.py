@@ -14,7 +14,7 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Int
 
-from jaxba.arrays import Array, namespace, pytree, static
+from jaxba.arrays import Array, look_up, namespace, pytree, static
 from jaxba.solver.devices.collectives import AXIS
 from jaxba.solver.factors.layout import Layout, arrange
 from jaxba.solver.linear.sparse.clusters import Clusters
@@ -86,10 +86,8 @@ class Split:
         """`whole`, with each device's own layout for the factors that are dealt out."""
 
         def stacked(factor: Factor, rows: Array) -> Layout:
-            each = [
-                arrange(np.take(np.asarray(factor.groups), own, mode="clip"), problem.group_count(factor))
-                for own in rows
-            ]
+            groups, count = np.asarray(factor.groups), problem.group_count(factor)
+            each = [arrange(look_up(groups, own), count) for own in rows]
             return jax.tree.map(lambda *x: Shares(np.stack(x)), *each)
 
         parts = zip(problem.factors, self.rows, whole)
@@ -105,9 +103,8 @@ class Split:
         def blank(v: Variable) -> Variable:
             return Variable(np.broadcast_to(np.False_, v.values.shape), v.manifold, None, v.eliminate, v.axes)
 
-        graph = Problem(
-            {name: blank(v) for name, v in problem.variables.items()}, tuple(map(graph_only, problem.factors))
-        )
+        variables = {name: blank(variable) for name, variable in problem.variables.items()}
+        graph = Problem(variables, tuple(map(graph_only, problem.factors)))
         dealt, count = (self.problem(graph), layouts), self.mesh.size
         each = [coupled_rows(*_share_of(device, dealt)) for device in range(count)]
         joined = [(x.groups, x.values * count + i, x.places + i * x.place_count) for i, x in enumerate(each)]
@@ -158,7 +155,7 @@ class Split:
         if factor.grid:
             return dataclasses.replace(factor, **_shares(jax.tree.map(self._columns, per_row)))
 
-        index = slot.index[None] if rows is None else xp.take(slot.index, rows, mode="clip")
+        index = slot.index[None] if rows is None else look_up(slot.index, rows)
         block, column = xp.divmod(index, self.run)
         in_range = (index >= 0) & (index < len(problem.variables[slot.variable]))
         owned = column % count == devices
@@ -167,7 +164,7 @@ class Split:
         slots = tuple(Slot(each.variable, Shares(local)) if each is slot else each for each in factor.slots)
         if rows is None:
             return dataclasses.replace(factor, slots=slots, mask=Shares(owned & mask[None]))
-        taken = jax.tree.map(lambda x: xp.take(x, rows, 0, mode="clip"), per_row)
+        taken = jax.tree.map(lambda x: look_up(x, rows), per_row)
         taken["mask"] &= rows >= 0
         return dataclasses.replace(factor, slots=slots, **_shares(taken))
 

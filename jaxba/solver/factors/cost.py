@@ -6,11 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, pytree
+from jaxba.arrays import Array, Values, pytree, safe_sqrt
 from jaxba.solver.backend import tile_sums
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.tiles import TiledFactor, TiledProblem
-from jaxba.solver.manifolds import Values
 from jaxba.solver.rows import Row
 
 
@@ -29,9 +28,8 @@ class Evaluation:
 def _row_cost(factor: TiledFactor, row: Row, values: list[Array]) -> Float[Array, "3"]:
     residual = row.call(factor.residual, values)
     behind = factor.depth is not None and row.call(factor.depth, values)[0] <= 0
-    return jnp.stack(
-        [row.cost(residual @ row.inform(residual)), residual @ residual, jnp.asarray(behind, residual.dtype)]
-    )
+    cost = row.cost(residual @ row.inform(residual))
+    return jnp.stack([cost, residual @ residual, jnp.asarray(behind, residual.dtype)])
 
 
 def evaluate(problem: TiledProblem, values: Values) -> Evaluation:
@@ -45,6 +43,5 @@ def evaluate(problem: TiledProblem, values: Values) -> Evaluation:
         row_costs.append(cost)
         rows_behind.append(behind > 0)
     totals = collectives.total(totals)
-    mean = totals[1] / jnp.maximum(totals[3], 1)
-    rms_error = jnp.where(mean == 0, 0, jnp.sqrt(jnp.where(mean == 0, 1, mean)))
+    rms_error = safe_sqrt(totals[1] / jnp.maximum(totals[3], 1))
     return Evaluation(totals[0], rms_error, totals[2], totals[3], tuple(row_costs), tuple(rows_behind))

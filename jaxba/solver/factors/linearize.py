@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, add_at, dot, positive, pytree, static
+from jaxba.arrays import Array, PerAxis, Values, add_at, dot, positive, pytree, static
 from jaxba.solver.backend import together, unfused
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearized import LinearizedFactor, PerValue, lower_triangle
@@ -16,7 +16,6 @@ from jaxba.solver.factors.row_model import RowModel
 from jaxba.solver.factors.stored import StoredFactor
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, offsets, to_vector
-from jaxba.solver.manifolds import PerAxis, Values
 
 
 @pytree

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, pytree, static
+from jaxba.arrays import Array, PerAxis, Values, pytree, static
 from jaxba.solver.backend import together
 from jaxba.solver.factors.layout import RowIndex
 from jaxba.solver.factors.row_model import RowModel, step_ranges
 from jaxba.solver.factors.scalarize import Columns, shared
 from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, tile_columns
 from jaxba.solver.factors.vectors import offsets
-from jaxba.solver.manifolds import PerAxis, Values
 from jaxba.solver.problem import Variable
 from jaxba.solver.rows import Row
 

@@ -14,12 +14,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, add_at, dot, pytree, take
+from jaxba.arrays import Array, PerAxis, add_at, dot, pytree, take
 from jaxba.solver.backend import tile_sums, tuning
 from jaxba.solver.factors.layout import RowIndex
 from jaxba.solver.factors.linearized import LinearizedFactor, PerGroup, PerValue, Sums, lower_triangle
 from jaxba.solver.factors.row_model import RowModel
-from jaxba.solver.manifolds import PerAxis
 
 Rows = list[Float[Array, "tiles rows"]]
 

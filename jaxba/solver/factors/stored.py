@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, add_at, pytree, take
+from jaxba.arrays import Array, PerAxis, add_at, pytree, take
 from jaxba.solver.factors.linearized import LinearizedFactor, PerValue, Sums
 from jaxba.solver.factors.row_model import RowModel
-from jaxba.solver.manifolds import PerAxis
+from jaxba.solver.factors.scalarize import Columns
 
 
 class _Blocks(NamedTuple):
@@ -80,9 +80,7 @@ class StoredFactor(LinearizedFactor):
         return self._by_group(by_group), self.row_index.columns(totals, eliminated)
 
     def _per_row(self, x: PerValue) -> Float[Array, "tiles rows ..."]:
-        return jnp.stack([self.row_index.take(column) for column in x.columns], -1).reshape(
-            *self.factor.valid.shape, *x.shape
-        )
+        return Columns([self.row_index.take(column) for column in x.columns], x.shape).rows_first()
 
     def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:
         return self._sums(self.factor.vmap(*self.for_rows(_WideRowModel, method, *arguments)), eliminated)

@@ -8,14 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, pytree, static, take
+from jaxba.arrays import Array, Values, pytree, static, take
 from jaxba.solver.backend import kernel_inputs, together, unfused
 from jaxba.solver.factors.layout import Layout, RowIndex
 from jaxba.solver.factors.scalarize import Columns, NotScalarError, map_scalars, shared, to_array
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import Factor, Problem, Variable, with_values
 from jaxba.solver.rows import Row, vmap_rows
 

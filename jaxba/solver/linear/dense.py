@@ -105,9 +105,8 @@ def reduced_matrix(reduced: Reduced) -> Float[Array, "reduced reduced"]:
         return matrix - dense @ dense.T
 
     if chunks:
-        matrix = lax.fori_loop(
-            0, chunks if by_pairs is None else jnp.where(by_pairs, 0, chunks), subtract_chunk, matrix
-        )
+        rounds = chunks if by_pairs is None else jnp.where(by_pairs, 0, chunks)
+        matrix = lax.fori_loop(0, rounds, subtract_chunk, matrix)
     return collectives.total(matrix) + jnp.diag(reduced.damping)
 
 
@@ -122,7 +121,8 @@ def cholesky_inverse(reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
     scaled = reduced_matrix(reduced) * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
     factor = jnp.linalg.cholesky(scaled, symmetrize_input=False)
     positive = jnp.isfinite(factor[-1, -1])
-    return Partial(_substitute, jnp.where(positive, factor, jnp.eye(reduced.size, dtype=scale.dtype)), scale), positive
+    factor = jnp.where(positive, factor, jnp.eye(reduced.size, dtype=scale.dtype))
+    return Partial(_substitute, factor, scale), positive
 
 
 def _substitute(factor: Float[Array, "reduced reduced"], scale: Float[Array, "reduced"], b: Array) -> Array:

@@ -100,10 +100,10 @@ def conjugate_gradient(
     b: Float[Array, "reduced"],
     tolerance: Array,
     enough: Array = np.inf,
-    slack: Float[Array, "reduced"] | None = None,
-    directions: Directions | None = None,
-    limit: Array | None = None,
     least_gain: Array = 0.0,
+    directions: Directions | None = None,
+    slack: Float[Array, "reduced"] | None = None,
+    limit: Array | None = None,
 ) -> tuple[Float[Array, "reduced"], Report]:
     """Runs until the residual has shrunk by `tolerance`, or a direction has negative curvature.
 
@@ -134,16 +134,8 @@ def conjugate_gradient(
         go_on = positive & ~stagnant & (size > tolerance**2 * initial_size) & (iterations < limit)
         directions = state.report.directions and state.report.directions.add(state.direction, product, curvature)
         direction = z + size / state.size * state.direction
-        return _State(
-            x,
-            residual,
-            direction,
-            size,
-            gain,
-            best,
-            Report(iterations, positive, directions, iterations < limit),
-            go_on,
-        )
+        report = Report(iterations, positive, directions, iterations < limit)
+        return _State(x, residual, direction, size, gain, best, report, go_on)
 
     zero, z = jnp.zeros_like(b), collectives.average(precondition(b))
     initial_size = (b * z).sum()

@@ -41,9 +41,8 @@ class Reduced:
         """The entries, row by row, of R with C^-1 = R^T R, in the variable's own steps."""
         entries, width = [], len(self.inverse_pivots)
         for i, inverse in enumerate(self.inverse_pivots):
-            entries += self.system.from_axes(
-                [jnp.sqrt(inverse) * self.unit.get((i, j), int(i == j)) for j in range(width)]
-            )
+            unit = [self.unit.get((i, j), int(i == j)) for j in range(width)]
+            entries += self.system.from_axes([jnp.sqrt(inverse) * x for x in unit])
         return entries
 
     def row_roots(self) -> PerValue | None:

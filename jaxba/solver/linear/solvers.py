@@ -11,7 +11,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, anywhere_in_batch, pytree, static
+from jaxba.arrays import Array, Values, anywhere_in_batch, pytree, static
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import gradient, linearize
 from jaxba.solver.factors.tiles import TiledProblem, tile
@@ -21,7 +21,6 @@ from jaxba.solver.linear.recycling import Directions
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.sparse import inverse as sparse
 from jaxba.solver.linear.sparse.structure import Structure
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import Problem
 
 # Up to this many unknowns, the fallback solver's factor is kept for the second-order correction. A larger one is not,
@@ -52,10 +51,8 @@ class LinearSolver:
             return Partial(jnp.asarray), jnp.array(True)
         if self.kind == "pcg":
             return pcg.block_preconditioner(reduced), jnp.array(True)
-        structure = self.structure
-        inverse, positive = (
-            sparse.cholesky_inverse(reduced, structure) if structure else dense.cholesky_inverse(reduced)
-        )
+        form = self.structure
+        inverse, positive = sparse.cholesky_inverse(reduced, form) if form else dense.cholesky_inverse(reduced)
         return inverse, collectives.everywhere(positive)
 
     def invert_if(self, needed: Bool[Array, ""], reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
@@ -124,12 +121,9 @@ def solve_step(
         recycled = directions if solver.kind == "pcg" else None
         improved = recycled.improve(inverse, reduced.system.free.reduced) if recycled else inverse
         # Directions of little curvature hardly show in the residual, however far off the values are along them.
-        tolerance, least_gain = (
-            jnp.where(ill_conditioned, *x).astype(right.dtype) for x in ((1e-6, 1e-2), (0.01, 0.2))
-        )
-        x, report = pcg.conjugate_gradient(
-            multiply, improved, right, tolerance, enough - gain, directions=recycled, least_gain=least_gain
-        )
+        tolerance = jnp.where(ill_conditioned, 1e-6, 1e-2).astype(right.dtype)
+        least_gain = jnp.where(ill_conditioned, 0.01, 0.2).astype(right.dtype)
+        x, report = pcg.conjugate_gradient(multiply, improved, right, tolerance, enough - gain, least_gain, recycled)
         return x, report._replace(directions=report.directions or directions)
 
     def solve_reduced(right: Array, gain: Array) -> tuple[Array, tuple[pcg.Report, Array]]:

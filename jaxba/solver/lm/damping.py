@@ -8,12 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, first_true
+from jaxba.arrays import Array, Values, first_true
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import System
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector, to_vector
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import GaussNewton, Method
 from jaxba.solver.result import Control
 
@@ -51,18 +50,13 @@ def adapt_damping(control: Control, method: Method, outcome: Outcome) -> tuple[C
     if isinstance(method, GaussNewton):
         damping, stalled = jnp.maximum(method.damping, least), ~outcome.accepted & ~rounding_failed
     else:
-        factor = first_true(
-            [(outcome.negligible, 1e-3), (good, control.shrink_factor), (outcome.ratio > 0.25, 1.0)], 2.0
-        )
+        factors = [(outcome.negligible, 1e-3), (good, control.shrink_factor), (outcome.ratio > 0.25, 1.0)]
+        factor = first_true(factors, 2.0)
         factor = jnp.where(outcome.accepted, factor, 4 * 2 ** jnp.minimum(control.rejections, 6).astype(factor.dtype))
         damping = jnp.clip(factor * control.damping, least, _MOST_DAMPING)
         stalled = ~outcome.accepted & (control.damping >= _MOST_DAMPING)
-    futile = (
-        outcome.solved
-        & outcome.unmeasurable
-        & (understatement(control, method) == 1)
-        & (outcome.predicted >= control.predicted)
-    )
+    futile = outcome.solved & outcome.unmeasurable & (outcome.predicted >= control.predicted)
+    futile &= understatement(control, method) == 1
     adapted = Control(
         damping=damping,
         least_damping=least,

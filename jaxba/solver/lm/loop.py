@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, Values
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.linear.solvers import solve_linear
 from jaxba.solver.lm.state import RUNNING, Settings, State, initial_state
 from jaxba.solver.lm.step import iterate, model_at
-from jaxba.solver.manifolds import Values
 from jaxba.solver.result import GradientStatus, History, Result
 
 

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, is_float
+from jaxba.arrays import Array, Values, is_float
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import Evaluation
 from jaxba.solver.factors.linearize import System
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import to_vector
-from jaxba.solver.manifolds import Values
 
 
 class Rounding(NamedTuple):

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxba.arrays import Array, anywhere_in_batch, cast_floats, in_precision
+from jaxba.arrays import Array, Values, anywhere_in_batch, cast_floats, in_precision
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.loop import minimize
 from jaxba.solver.lm.state import Settings
-from jaxba.solver.manifolds import Values
 from jaxba.solver.problem import projected
 from jaxba.solver.result import Result, continued
 

@@ -7,13 +7,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, pytree, static
+from jaxba.arrays import Array, Values, pytree, static
 from jaxba.solver.factors.cost import Evaluation, evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import offsets
 from jaxba.solver.linear.recycling import Directions
 from jaxba.solver.linear.solvers import LinearSolver
-from jaxba.solver.manifolds import Values
 from jaxba.solver.options import GaussNewton, Method
 from jaxba.solver.result import Control, Status
 

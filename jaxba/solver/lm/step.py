@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, Values
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import Evaluation
 from jaxba.solver.factors.linearize import System, linearize
@@ -22,7 +22,6 @@ from jaxba.solver.lm.damping import GOOD, Outcome, adapt_damping, clamped_diagon
 from jaxba.solver.lm.state import Settings, State
 from jaxba.solver.lm.stopping import Thresholds, check_stopping
 from jaxba.solver.lm.trial import Correction, Trial, as_move, search_along, second_order
-from jaxba.solver.manifolds import Values
 
 _LEAST_RATIO = 1e-3  # of the decrease to its prediction, for a step to be kept
 # With less curvature along a step than this share of the diagonal's, the system is ill-conditioned: float32 and

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, anywhere_in_batch, first_true
+from jaxba.arrays import Array, PerAxis, Values, anywhere_in_batch, first_true
 from jaxba.solver.backend import tile_sums
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.cost import Evaluation, evaluate
@@ -21,7 +21,6 @@ from jaxba.solver.factors.row_model import RowModel
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector, from_vector, to_vector
 from jaxba.solver.linear.schur import Reduced
-from jaxba.solver.manifolds import PerAxis, Values
 
 
 class Trial(NamedTuple):
@@ -118,9 +117,8 @@ def search_along(
         after, decrease = evaluate(constant[0], moved), jnp.zeros_like(before.cost)
         for old, new, crossed in zip(before.row_costs, after.row_costs, crossings(after)):
             # As two sums, because on a CPU XLA hands a single one to a library whose threads take long to wake.
-            gains, losses = tile_sums(
-                [jnp.where(crossed, 0, old - new), jnp.where(crossed, jnp.minimum(old - new, 0), 0)]
-            )
+            gain = old - new
+            gains, losses = tile_sums([jnp.where(crossed, 0, gain), jnp.where(crossed, jnp.minimum(gain, 0), 0)])
             decrease += (gains + losses).sum()
         return Trial(moved, after, collectives.total(decrease), path.length)
 

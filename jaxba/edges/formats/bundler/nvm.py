@@ -93,16 +93,13 @@ def read(path: Path) -> Scene:
         raise FileError(path, "it holds no model")
 
     tracks, cameras = Tracks.joined([m.tracks for m in models]), np.concatenate([m.cameras for m in models])
-    intrinsics = inputs.matrices(cameras[:, :1] * (1, 1, 0, 0), CAMERA_MODELS["PINHOLE"])
+    intrinsics = inputs.matrices(cameras[:, :1] * (1, 1, 0, 0))
     geometry = np.concatenate([m.poses for m in models]), intrinsics, tracks.points
     observations = tracks.images, tracks.point_index, tracks.pixels
     scene = Scene.from_observations(*geometry, *observations, model="NVM_RADIAL", distortion=cameras[:, 1:])
     scene, fixed = calibrated(path, header, scene) or (scene, None)
-    shifted = (
-        None
-        if fixed
-        else from_corner(path, [scene.replace(model="SIMPLE_RADIAL", distortion=-scene.distortion), scene])
-    )
+    readings = [] if fixed else [scene.replace(model="SIMPLE_RADIAL", distortion=-scene.distortion), scene]
+    shifted = from_corner(path, readings) if readings else None
     sizes = tuple((len(m.names), len(m.tracks.points)) for m in models)
     centers = tuple(map(tuple, shifted.calibration[:, 2:4].tolist())) if shifted else ()
     layout = Layout(sizes, "".join(f"{x.text}\n" for x in ending) or "0\n", centers, fixed)

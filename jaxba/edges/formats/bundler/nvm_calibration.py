@@ -43,7 +43,7 @@ def calibrated(path: Path, header: Line, scene: Scene) -> tuple[Scene, Applied] 
         pinholes, terms = cameras[:, :1] * (1, aspect, 0, 0) + (0, 0, cx, cy), cameras[:, 1:] + extra_r
         model = scene.model if aspect == 1 else _TWO_FOCALS if terms.any() else CAMERA_MODELS["PINHOLE"]
         changed = scene.replace(
-            intrinsics=inputs.matrices(pinholes, CAMERA_MODELS["PINHOLE"]),
+            intrinsics=inputs.matrices(pinholes),
             model=model,
             distortion=terms if model.distortion else None,
             camera_index=index.ravel(),

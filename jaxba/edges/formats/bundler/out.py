@@ -38,9 +38,8 @@ def read(path: Path) -> Scene:
 
     table = Table.parse(path, take_lines(path, lines, 3 * points, "points"))
     table.refuse((table.lengths != 3) & (np.arange(3 * points) % 3 < 2), "expected a point's position or colour")
-    tracks = Tracks.parse(
-        dataclasses.replace(table, line_numbers=table.line_numbers[2::3], starts=table.starts[::3]), images
-    )
+    by_point = dataclasses.replace(table, line_numbers=table.line_numbers[2::3], starts=table.starts[::3])
+    tracks = Tracks.parse(by_point, images)
     if extra := next(lines, None):
         raise FileError(path, "there are more lines than the header's counts allow", extra.number)
 
@@ -51,9 +50,8 @@ def read(path: Path) -> Scene:
     names = listed and tuple(map(image_list.name_on, listed.lines))
     keys = {"keypoint_index": tracks.keys[seen], "keypoint_pairs": pairs}
     catalog = Catalog("bundler", None, names, colors=tracks.colors, extras=listed, **keys)
-    scene = radial_scene(
-        se3.from_parts(cameras[:, 1:4], cameras[:, 4]), cameras[:, 0], tracks.points, *pairs, pixels, catalog
-    )
+    poses = se3.from_parts(cameras[:, 1:4], cameras[:, 4])
+    scene = radial_scene(poses, cameras[:, 0], tracks.points, *pairs, pixels, catalog)
     if not len(pixels) or np.percentile(pixels[:, 0], 1) < 0:
         return scene
     height = np.round(2 * np.median(scene.residuals()[:, 1]))  # if y points up from the lower corner

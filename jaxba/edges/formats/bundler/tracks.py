@@ -26,10 +26,8 @@ class Tracks(NamedTuple):
         head, (lengths, views) = table.head(7, what, exact=False), table.tails(7, 4, what)
         table.refuse(table.numbers[head[:, 6]] != lengths, "the number of views differs from the views that follow")
         colors = table.integers(head[:, 3:6], "a colour", high=255).astype(np.uint8)
-        indices = (
-            table.integers(views[:, 0], "a camera index", high=images - 1),
-            table.integers(views[:, 1], "a key", -1),
-        )
+        cameras = table.integers(views[:, 0], "a camera index", high=images - 1)
+        indices = cameras, table.integers(views[:, 1], "a key", -1)
         return cls(table.numbers[head[:, :3]], colors, lengths, *indices, table.numbers[views[:, 2:]])
 
     @classmethod

@@ -45,9 +45,8 @@ class _Cursor:
 
     def name(self) -> str:
         end = self.data.find(b"\0", self.at)
-        return self.data[self.advance((end if end >= 0 else len(self.data)) + 1 - self.at) : end].decode(
-            errors="surrogateescape"
-        )
+        start = self.advance((end if end >= 0 else len(self.data)) + 1 - self.at)
+        return self.data[start:end].decode(errors="surrogateescape")
 
 
 def _windows(data: Any, size: int) -> Array:
@@ -124,9 +123,8 @@ def _packed(record: Camera | Image | Rig | Frame) -> Iterator[Any]:
         yield struct.pack("<IiQQ", record.id, COLMAP_MODELS.index(record.model), *record.size)
         yield record.parameters.astype("<f8").data
     elif isinstance(record, Image):
-        yield struct.pack("<I7dI", record.id, *record.pose, record.camera_id) + record.name.encode(
-            errors="surrogateescape"
-        )
+        name = record.name.encode(errors="surrogateescape")
+        yield struct.pack("<I7dI", record.id, *record.pose, record.camera_id) + name
         yield struct.pack("<xQ", len(record.keypoints))
         keypoints = np.empty((len(record.keypoints), 3), "<f8")
         keypoints[:, 0], keypoints[:, 1] = record.keypoints.T
@@ -153,7 +151,6 @@ def write(file: IO[bytes], records: Any) -> None:
     sizes = size + 8 * records.lengths
     firsts, data = np.cumsum(sizes) - sizes, np.empty(sizes.sum(), np.uint8)
     _windows(data, size)[firsts] = heads.view(f"V{size}")
-    _windows(data, 8)[item_places(firsts + size, records.lengths, 8)] = records.tracks.astype("<u4", "C").view("V8")[
-        :, 0
-    ]
+    entries = records.tracks.astype("<u4", "C").view("V8")[:, 0]
+    _windows(data, 8)[item_places(firsts + size, records.lengths, 8)] = entries
     file.writelines([struct.pack("<Q", len(heads)), data.data])

@@ -16,6 +16,7 @@ from jaxba.edges.formats.colmap.records import (
     Points,
     Records,
     Rig,
+    camera_shots,
     to_parameters,
     to_poses,
 )
@@ -58,9 +59,8 @@ def _keypoints(export: Export, pixels: Float[Array, "kept 2"]) -> tuple[Array, l
     counts = np.array([len(k) for k in known], int)
     if export.catalog.keypoints is None:  # the indices, if any, are into keypoint files that we do not have
         keys = keys.copy()
-        keys[np.argsort(export.images, kind="stable")] = item_places(
-            counts, np.bincount(export.images, minlength=len(counts)), 1
-        )
+        lengths = np.bincount(export.images, minlength=len(counts))
+        keys[np.argsort(export.images, kind="stable")] = item_places(counts, lengths, 1)
     if (keys >= counts[export.images]).any():
         np.maximum.at(counts, export.images, keys + 1)
         known = [np.pad(k, ((0, n - len(k)), (0, 0))) for k, n in zip(known, counts)]
@@ -78,9 +78,7 @@ def _keypoints(export: Export, pixels: Float[Array, "kept 2"]) -> tuple[Array, l
 def _as_loaded(export: Export, mounting: Mounting, images: list[Image]) -> tuple[list[Rig], list[Frame]] | None:
     """The loaded rigs and frames with their new poses, unless images, cameras or the rig have been rearranged."""
     rig, by_id = export.scene.rig, {image.id: image for image in images}
-    shots = {
-        image: (i, camera) for i, f in enumerate(mounting.frames) for kind, camera, image in f.data if kind == CAMERA
-    }
+    shots = {image: (i, camera) for image, i, camera in camera_shots(mounting.frames)}
     if any(shots.get(image.id, (0, None))[1] != image.camera_id for image in images):
         return None
     rigs = [each._replace(sensors=dict(each.sensors)) for each in mounting.rigs]
@@ -135,14 +133,11 @@ def _new_rigs(export: Export, images: list[Image]) -> tuple[list[Rig], list[Fram
         pose = to_poses(se3.compose(mounts[lead], rig_from_world[frame])[None])[0]
         return Frame(frame + 1, lead + 1, pose, [(CAMERA, images[i].camera_id, images[i].id) for i in shots])
 
-    rigs = [
-        Rig(
-            lead + 1,
-            (CAMERA, cameras[lead]),
-            {(CAMERA, cameras[s]): relative(s) for s in sorted(together[lead] - {lead})},
-        )
-        for lead in sorted(set(leads.values()))
-    ]
+    def rig_record(lead: int) -> Rig:
+        others = {(CAMERA, cameras[sensor]): relative(sensor) for sensor in sorted(together[lead] - {lead})}
+        return Rig(lead + 1, (CAMERA, cameras[lead]), others)
+
+    rigs = list(map(rig_record, sorted(set(leads.values()))))
     return rigs, [frame_record(*item) for item in sorted(members.items())]
 
 
@@ -159,21 +154,12 @@ def _records(export: Export, lossy: bool, point_errors: "Future[Array]") -> Reco
     calibration[:, 2:4] += shifts
     listed = np.isfinite(calibration).all(1) & (calibration[:, 0] != 0)
     listed[scene.camera_index[registered]] = True
-    cameras = [
-        Camera(i, model, tuple(size), to_parameters(model, values))
-        for i, model, size, values, keep in zip(
-            export.camera_ids.tolist(), export.models, sizes.tolist(), calibration, listed
-        )
-        if keep
-    ]
+    entries = zip(export.camera_ids.tolist(), export.models, sizes.tolist(), calibration, listed)
+    cameras = [Camera(i, model, tuple(size), to_parameters(model, x)) for i, model, size, x, keep in entries if keep]
     pixels = export.pixels + shifts[scene.camera_index[export.images]] if shifts.any() else export.pixels
     keys, keypoints, links = _keypoints(export, pixels)
-    columns = (
-        export.image_ids.tolist(),
-        to_poses(export.poses),
-        export.camera_ids[scene.camera_index].tolist(),
-        export.names,
-    )
+    camera_ids = export.camera_ids[scene.camera_index].tolist()
+    columns = export.image_ids.tolist(), to_poses(export.poses), camera_ids, export.names
     images = [Image(*row) for *row, keep in zip(*columns, keypoints, links, registered) if keep]
 
     mounting = export.catalog.extras

@@ -62,6 +62,11 @@ class Records(NamedTuple):
     frames: list[Frame] | None = None
 
 
+def camera_shots(frames: list[Frame]) -> list[tuple[int, int, int]]:
+    """The id of each image that the frames list, the place of its frame, and the id of its camera."""
+    return [(image, i, camera) for i, x in enumerate(frames) for kind, camera, image in x.data if kind == CAMERA]
+
+
 def parameter_count(model: CameraModel) -> int:
     return 2 if model.lens.panoramic else 4 - model.single_focal + len(model.distortion)
 
@@ -73,11 +78,8 @@ def to_calibration(model: CameraModel, parameters: Float[Array, "n"]) -> Float[A
 
 
 def to_parameters(model: CameraModel, calibration: Float[Array, "4+k"]) -> Float[Array, "n"]:
-    return (
-        2 * calibration[2:4]
-        if model.lens.panoramic
-        else calibration[int(model.single_focal) : 4 + len(model.distortion)]
-    )
+    own = calibration[int(model.single_focal) : 4 + len(model.distortion)]
+    return 2 * calibration[2:4] if model.lens.panoramic else own
 
 
 def to_matrices(poses: list[Float[Array, "7"]]) -> Float[Array, "n 3 4"]:

@@ -77,9 +77,8 @@ def _camera(words: _Words) -> Camera:
 def _rig(words: _Words) -> Rig:
     rig_id, count = words.integer(), words.integer()
     reference = words.sensor() if count else None
-    return Rig(
-        rig_id, reference, {words.sensor(): words.numbers(7) if words.integer() else None for _ in range(count - 1)}
-    )
+    others = {words.sensor(): words.numbers(7) if words.integer() else None for _ in range(count - 1)}
+    return Rig(rig_id, reference, others)
 
 
 def _frame(words: _Words) -> Frame:
@@ -101,17 +100,15 @@ def _images(path: Path) -> Iterator[Image]:
             table = Table.parse(path, [line])
             _, places = table.tails(0, 3, "three numbers for each keypoint: X, Y, POINT3D_ID")
             table.numbers[places[:, 2][table.numbers[places[:, 2]] == 2.0**64]] = UNMATCHED  # -1 as an unsigned number
-            yield image._replace(
-                keypoints=table.numbers[places[:, :2]], point_ids=table.integers(places[:, 2], "a point id", -1)
-            )
+            point_ids = table.integers(places[:, 2], "a point id", -1)
+            yield image._replace(keypoints=table.numbers[places[:, :2]], point_ids=point_ids)
             image = None
             continue
         if image:
             yield image
         words = _Words(path, line, "images", 9)
-        image = Image(
-            words.integer(), words.numbers(7), words.integer(), words.word(), np.zeros((0, 2)), np.zeros(0, int)
-        )
+        head = words.integer(), words.numbers(7), words.integer(), words.word()
+        image = Image(*head, np.zeros((0, 2)), np.zeros(0, int))
     if image:
         yield image
 
@@ -121,14 +118,8 @@ def _points(path: Path) -> Points:
     head, (lengths, tracks) = table.head(8, what, exact=False), table.tails(8, 2, what)
     ids, colors = table.integers(head[:, 0], "a point id"), table.integers(head[:, 4:7], "a colour", high=255)
     values = table.numbers[head]
-    return Points(
-        ids,
-        values[:, 1:4],
-        colors.astype(np.uint8),
-        values[:, 7],
-        lengths,
-        table.integers(tracks, "a track's entry", -1),
-    )
+    entries = table.integers(tracks, "a track's entry", -1)
+    return Points(ids, values[:, 1:4], colors.astype(np.uint8), values[:, 7], lengths, entries)
 
 
 def read(path: Path, kind: str) -> Any:

@@ -8,9 +8,8 @@ import numpy as np
 from jaxba.arrays import Array
 from jaxba.edges.formats.colmap.ids import look_up, unique_ids
 from jaxba.edges.formats.colmap.observations import Observations, observed
-from jaxba.edges.formats.colmap.records import CAMERA, Frame, Records, Rig, to_calibration, to_matrices
+from jaxba.edges.formats.colmap.records import CAMERA, Frame, Records, Rig, camera_shots, to_calibration, to_matrices
 from jaxba.edges.io.files import FileError
-from jaxba.geometry.cameras import CAMERA_MODELS
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog
 from jaxba.models.scene.scene import Scene
@@ -29,16 +28,10 @@ def _mounted(path: Path, records: Records, image_ids: Array) -> tuple[Array, dic
     rigs, frames = records.rigs or [], records.frames or []
     rig_ids = unique_ids(path, [rig.id for rig in rigs], "rig")
     rig_index = look_up(path, rig_ids, [frame.rig_id for frame in frames], "a frame", "rig")
-    shots = [
-        (image, i)
-        for i, frame in enumerate(frames)
-        for kind, _, image in frame.data
-        if kind == CAMERA and image < 2**32
-    ]
+    shots = [(image, i) for image, i, _ in camera_shots(frames) if image < 2**32]
     shot_images = unique_ids(path, [image for image, _ in shots], "among the frames, image")
-    frame_index = np.array(
-        [shots[i][1] for i in look_up(path, shot_images, image_ids, "the list of images", "the frame of image")], int
-    )
+    places = look_up(path, shot_images, image_ids, "the list of images", "the frame of image")
+    frame_index = np.array([shots[i][1] for i in places], int)
     used = [(int(rig_index[frame]), image.camera_id) for frame, image in zip(frame_index, records.images)]
     sensors = {sensor: number for number, sensor in enumerate(sorted(set(used)))}
     poses, mounting = to_matrices([frame.pose for frame in frames]), Mounting(rigs, frames, list(sensors))
@@ -66,10 +59,8 @@ def _mounted(path: Path, records: Records, image_ids: Array) -> tuple[Array, dic
 
 def to_scene(path: Path, records: Records, format_name: str) -> Scene:
     cameras, images = records.cameras, records.images
-    camera_ids, image_ids = (
-        unique_ids(path, [c.id for c in cameras], "camera"),
-        unique_ids(path, [i.id for i in images], "image"),
-    )
+    camera_ids = unique_ids(path, [camera.id for camera in cameras], "camera")
+    image_ids = unique_ids(path, [image.id for image in images], "image")
     point_ids = unique_ids(path, records.points3D.ids, "point")
     camera_index = look_up(path, camera_ids, [image.camera_id for image in images], "an image", "camera")
     rig: dict[str, Array] = {}
@@ -95,7 +86,7 @@ def to_scene(path: Path, records: Records, format_name: str) -> Scene:
         if not np.isfinite(rows.pixels).all():
             raise FileError(path, "a keypoint is not finite")
         return Scene.from_observations(
-            *(poses, inputs.matrices(pinholes, CAMERA_MODELS["PINHOLE"]), records.points3D.positions),
+            *(poses, inputs.matrices(pinholes), records.points3D.positions),
             *(rows.images, rows.points, rows.pixels),
             model=[camera.model for camera in cameras],
             distortion=[c[4:] for c in calibrations] or None,

@@ -66,9 +66,8 @@ def _poses(table: Table, tag: Tag, numbers: Float[Array, "n width"]) -> Array:
 
 def _is_indefinite(matrices: Float[Array, "n size size"]) -> Bool[Array, "n"]:
     # Scaled to a unit diagonal, the six digits that files often have disturb an eigenvalue by about 1e-6.
-    scales = np.sqrt(
-        np.maximum(abs(matrices.diagonal(0, 1, 2)), 1e-30 * abs(matrices).max((1, 2), initial=1e-100)[:, None])
-    )
+    least = 1e-30 * abs(matrices).max((1, 2), initial=1e-100)
+    scales = np.sqrt(np.maximum(abs(matrices.diagonal(0, 1, 2)), least[:, None]))
     return np.linalg.eigvalsh(matrices / scales[:, None] / scales[..., None])[:, 0] < -1e-5
 
 
@@ -83,9 +82,8 @@ def _information(table: Table, tag: Tag, skip: int, repair: bool) -> Float[Array
     matrices, bad = min(readings, key=lambda reading: reading[1].sum())
     if not repair:
         cause = f"{bad.sum():,} edges, of which this is the first, have information that is not positive semidefinite"
-        table.refuse(
-            bad, f"{cause}; --repair-information, or repair_information=True, sets negative eigenvalues to zero"
-        )
+        hint = "--repair-information, or repair_information=True, sets negative eigenvalues to zero"
+        table.refuse(bad, f"{cause}; {hint}")
     values, vectors = np.linalg.eigh(matrices[bad])
     matrices[bad] = vectors * np.maximum(values, 0)[:, None] @ vectors.mT
     return tag.encoding.our_information(matrices)
@@ -95,18 +93,13 @@ def _on_the_body(table: Table, priors: _Rows, offsets: Table | None) -> _Rows:
     """g2o's priors are about a sensor, which may be turned on the body."""
     offsets = offsets or Table.parse(table.path, [])
     rows = offsets.head(8, "an id and 7 numbers of a pose")
-    mounts = dict(
-        zip(
-            offsets.integers(rows[:, 0], "an id").tolist(),
-            _poses(offsets, TAGS["EDGE_SE3_PRIOR"], offsets.numbers[rows[:, 1:]]),
-        )
-    )
+    ids = offsets.integers(rows[:, 0], "an id").tolist()
+    mounts = dict(zip(ids, _poses(offsets, TAGS["EDGE_SE3_PRIOR"], offsets.numbers[rows[:, 1:]])))
     wanted = table.integers(table.starts[:-1] + 1, "an id").tolist()
     table.refuse(np.array([x not in mounts for x in wanted]), f"it names an offset that has no {OFFSET} line")
     mounted = np.array([mounts[x] for x in wanted])
-    table.refuse(
-        mounted[..., 3].any(1), "its sensor is offset from the body's origin, which a prior here cannot express"
-    )
+    shifted = mounted[..., 3].any(1)
+    table.refuse(shifted, "its sensor is offset from the body's origin, which a prior here cannot express")
     turns = np.zeros((len(mounted), 6, 6))
     turns[:, :3, :3] = turns[:, 3:, 3:] = mounted[..., :3]
     return priors._replace(poses=se3.compose(priors.poses, se3.inverse(mounted)), more=turns @ priors.more @ turns.mT)
@@ -149,20 +142,16 @@ def read(path: Path, repair_information: bool = False) -> PoseGraph:
             raise FileError(path, f"it mixes {kinds} poses", int(table.line_numbers[0]))
     classic = any(tables[name].lengths[0] in tag.lengths for name, tag in CLASSIC_TAGS.items() if name in tables)
     tags = TAGS | CLASSIC_TAGS if classic else TAGS
-    vertices, edges, priors = (
-        _in_order(
-            [_rows(x, tags[name], offsets, repair_information) for name, x in tables.items() if TAGS[name].role == role]
-        )
-        for role in ("vertex", "edge", "prior")
-    )
+
+    def rows(role: str) -> _Rows | None:
+        chosen = (name for name in tables if TAGS[name].role == role)
+        return _in_order([_rows(tables[name], tags[name], offsets, repair_information) for name in chosen])
+
+    vertices, edges, priors = map(rows, ("vertex", "edge", "prior"))
     if not (vertices or edges):
         raise FileError(path, "it holds no vertex and no edge")
-    nothing = (
-        np.zeros(0, int),
-        np.zeros((0, 2), np.uint64),
-        np.zeros((0, *group.shape)),
-        np.zeros((0, group.dof, group.dof)),
-    )
+    shapes = group.shape, (group.dof, group.dof)
+    nothing = np.zeros(0, int), np.zeros((0, 2), np.uint64), *(np.zeros((0, *shape)) for shape in shapes)
     edges = edges or _Rows(*nothing)
 
     ids = vertices.ids[:, 0] if vertices else np.unique(edges.ids)
@@ -185,6 +174,5 @@ def read(path: Path, repair_information: bool = False) -> PoseGraph:
     format_name = "toro" if all(TAGS[name].format == "toro" for name in tables) and not len(held) else "g2o"
     remainder = Remainder(tuple(kept), vertices.more if vertices and vertices.more.size else None, classic)
     catalog = Catalog(format_name, ids.astype(np.int64) if ids.max() < 2**63 else ids, extras=remainder)
-    return PoseGraph.from_edges(
-        vertices.poses if vertices else None, places(edges.lines, edges.ids), edges.poses, catalog=catalog, **options
-    )
+    poses = vertices.poses if vertices else None
+    return PoseGraph.from_edges(poses, places(edges.lines, edges.ids), edges.poses, catalog=catalog, **options)

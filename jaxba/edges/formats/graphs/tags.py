@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 from jaxba.arrays import Array
 from jaxba.geometry import se3, so3
 from jaxba.geometry.groups import GROUPS, Group
+from jaxba.geometry.similarity import translation_map
 
 
 def _from_quaternions(numbers: Float[Array, "n 7"]) -> Float[Array, "n 3 4"]:
@@ -34,28 +35,19 @@ def _to_euler(poses: Float[Array, "n 3 4"]) -> Float[Array, "n 6"]:
     from scipy.spatial.transform import Rotation  # which takes a third of a second to import
 
     with warnings.catch_warnings(action="ignore"):  # at gimbal lock, any angles for the rotation will do
-        return np.c_[
-            poses[..., 3], Rotation.from_matrix(poses[..., :3]).as_euler("xyz") if len(poses) else poses[..., 3]
-        ]
-
-
-def _translation_map(turns: Float[Array, "n 3"], growths: Float[Array, "n"]) -> Float[Array, "n 3 3"]:
-    """The integral of e^(t growth) exp(t turn) over t from 0 to 1. Unlike its closed form, quadrature has no poles."""
-    nodes, weights = np.polynomial.legendre.leggauss(20)
-    return sum(
-        w * np.exp(t * growths)[:, None, None] * so3.exp(t * turns) for t, w in zip((nodes + 1) / 2, weights / 2)
-    )
+        angles = Rotation.from_matrix(poses[..., :3]).as_euler("xyz") if len(poses) else poses[..., 3]
+        return np.c_[poses[..., 3], angles]
 
 
 def _from_logarithms(numbers: Float[Array, "n 7"]) -> Float[Array, "n 3 4"]:
-    translations = so3.apply(_translation_map(numbers[:, :3], numbers[:, 6]), numbers[:, 3:6])
+    translations = so3.apply(translation_map(numbers[:, :3], numbers[:, 6]), numbers[:, 3:6])
     return GROUPS["sim3"].join(so3.exp(numbers[:, :3]), translations, np.exp(numbers[:, 6]))
 
 
 def _to_logarithms(poses: Float[Array, "n 3 4"]) -> Float[Array, "n 7"]:
     rotations, translations, scales = GROUPS["sim3"].split(poses)
     turns, growths = so3.log(rotations), np.log(scales)
-    return np.c_[turns, np.linalg.solve(_translation_map(turns, growths), translations[..., None])[..., 0], growths]
+    return np.c_[turns, np.linalg.solve(translation_map(turns, growths), translations[..., None])[..., 0], growths]
 
 
 def _inverse_similarities(poses: Float[Array, "n 3 4"]) -> Float[Array, "n 3 4"]:

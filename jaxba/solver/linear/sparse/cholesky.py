@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from jaxba.arrays import Array, take
+from jaxba.arrays import IN_BOUNDS, Array, take
 from jaxba.solver.backend import SERIAL_LAPACK_SIZE
 from jaxba.solver.linear.sparse.ordering import Elimination, Panels
 
@@ -86,12 +86,7 @@ def substitute(elimination: Elimination, factors: Factors, b: Float[Array, "node
         nodes = take(panels.nodes, chunk)
         own = take(x, nodes[:, : panels.own])
         change = (take(factors[kind], chunk) * own.reshape(len(nodes), 1, -1)).sum(2).reshape(len(nodes), -1, d)
-        return (
-            x.at[nodes[:, : panels.own]]
-            .set(0, mode="promise_in_bounds")
-            .at[nodes]
-            .add(change, mode="promise_in_bounds")
-        )
+        return x.at[nodes[:, : panels.own]].set(0, **IN_BOUNDS).at[nodes].add(change, **IN_BOUNDS)
 
     def backward(kind: int, panels: Panels, chunk: Array, x: Array) -> Array:
         nodes = take(panels.nodes, chunk)

@@ -38,11 +38,8 @@ def cluster(
 
     firsts = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
     lengths = np.diff(firsts, append=len(values))
-    start, span, octave = (
-        groups[firsts],
-        groups[firsts + lengths - 1] - groups[firsts],
-        np.ceil(np.log2(np.maximum(lengths, 4))).astype(int),
-    )
+    start, span = groups[firsts], groups[firsts + lengths - 1] - groups[firsts]
+    octave = np.ceil(np.log2(np.maximum(lengths, 4))).astype(int)
     # Long runs of consecutive groups overlap enough to share a cluster even if they start a little apart.
     keys = np.where(span < 2 * lengths, start >> (octave - 2) << (octave - 2), start) * np.int64(64) + octave
     order = np.argsort(keys, kind="stable")
@@ -84,11 +81,8 @@ def cluster_band(
     first = jnp.minimum(first_groups(groups, values, active, counts[1]), counts[0] - 1)
     tiles = arrange(first, counts[0])
     lag = jnp.where(active, groups - take(first, values), band)
-    by_value = (
-        jnp.full((counts[1], band), -1, np.int32)
-        .at[values, lag]
-        .set(jnp.arange(len(values), dtype=np.int32), mode="drop")
-    )
+    places = jnp.arange(len(values), dtype=np.int32)
+    by_value = jnp.full((counts[1], band), -1, np.int32).at[values, lag].set(places, mode="drop")
     rows = jnp.where(tiles.rows[..., None] >= 0, take(by_value, jnp.maximum(tiles.rows, 0)), -1).mT
     members = tiles.groups[:, None] + np.arange(band, dtype=np.int32)[None]
     return Clusters(jnp.where(members < counts[0], members, -1), rows)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, outer, take
+from jaxba.arrays import Array, outer, pad_rows, take
 from jaxba.solver.backend import tuning
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearized import LinearizedFactor
@@ -55,7 +55,7 @@ def _joined_couplings(reduced: Reduced, structure: Structure, d: int) -> tuple[A
 
     def arranged(x: Array, own: list[slice]) -> Array:
         cut = (x[piece] for piece in own + [slice(0, 0)] * len(widths))
-        return jnp.concatenate([jnp.pad(y, [(0, w - len(y))] + [(0, 0)] * (y.ndim - 1)) for y, w in zip(cut, widths)])
+        return jnp.concatenate([pad_rows(y, w - len(y)) for y, w in zip(cut, widths)])
 
     entries, free = [], []
     for factor, own in zip(factors, pieces):
@@ -84,20 +84,14 @@ def _subtract_couplings(blocks: Array, reduced: Reduced, structure: Structure) -
     for clusters, targets in zip(structure.clusters, structure.cluster_targets):
         count, k, m = clusters.rows.shape
         chunks = min(count, -(-count * k * max(m * len(entries), k * c * c) // tuning().cluster_numbers))
-        chunked = (
-            jax.tree.map(lambda x, chunks=chunks: _in_chunks(x, chunks, -1), clusters),
-            _in_chunks(targets, chunks, NOWHERE),
-        )
+        chunked = jax.tree.map(lambda x, n=chunks: _in_chunks(x, n, -1), clusters), _in_chunks(targets, chunks, NOWHERE)
         blocks = lax.scan(subtract, blocks, chunked)[0]
     return blocks
 
 
 def _in_chunks(x: Int[Array, "n ..."], chunks: int, padding: int) -> Int[Array, "chunks size ..."]:
     size = -(-len(x) // chunks)
-    chunks = -(-len(x) // size)
-    return jnp.pad(x, [(0, chunks * size - len(x))] + [(0, 0)] * (x.ndim - 1), constant_values=padding).reshape(
-        chunks, size, *x.shape[1:]
-    )
+    return pad_rows(x, -len(x) % size, padding).reshape(-1, size, *x.shape[1:])
 
 
 def cholesky_inverse(reduced: Reduced, structure: Structure) -> tuple[Partial, Bool[Array, ""]]:
@@ -123,16 +117,14 @@ def cholesky_inverse(reduced: Reduced, structure: Structure) -> tuple[Partial, B
     diagonal = jnp.ones((elimination.nodes + 1) * d, blocks.dtype).at[places].set(jnp.where(free, reduced.damping, 1))
     factors = factorize(elimination, collectives.total(blocks), diagonal.reshape(-1, d))
     positive = jnp.stack([jnp.isfinite(x[:, :, x.shape[3] - 1]).all() for x in factors]).all()
-    return Partial(
-        _solve, elimination, factors, places, free, positive, system.diagonal.reduced + reduced.damping
-    ), positive
+    diagonal = system.diagonal.reduced + reduced.damping
+    return Partial(_solve, elimination, factors, places, free, positive, diagonal), positive
 
 
 def _solve(
     elimination: Elimination, factors: Factors, places: Array, free: Array, positive: Array, diagonal: Array, b: Array
 ) -> Array:
     d = factors[0].shape[3] // elimination.panels[0].own
-    x = substitute(
-        elimination, factors, jnp.zeros((elimination.nodes + 1) * d, b.dtype).at[places].set(b).reshape(-1, d)
-    )
+    by_node = jnp.zeros((elimination.nodes + 1) * d, b.dtype).at[places].set(b).reshape(-1, d)
+    x = substitute(elimination, factors, by_node)
     return jnp.where(free, jnp.where(positive, take(x.ravel(), places), b / diagonal), 0)

@@ -111,9 +111,8 @@ def eliminate_graph(graph: Any, width: int, most_time: float) -> tuple[Eliminati
     rank = np.empty(count, int)
     rank[np.argsort(supernode, kind="stable")] = np.arange(count)
     listed = strict & (top_of[columns] == columns)
-    keys = np.sort(
-        np.r_[supernode * (count + 1) + rank, supernode[columns[listed]] * (count + 1) + rank[lower.indices[listed]]]
-    )
+    others = supernode[columns[listed]] * (count + 1) + rank[lower.indices[listed]]
+    keys = np.sort(np.r_[supernode * (count + 1) + rank, others])
     owners, members = np.divmod(keys, count + 1)
     node_of = np.empty(count, np.int32)
     node_of[rank[column_of]] = np.arange(count)

@@ -26,11 +26,8 @@ def common_shapes(
             break
         shapes[a], counts[a] = joint[a, b], counts[a] + counts[b]
         kept = np.arange(len(counts)) != b
-        shapes, counts, merged_into = (
-            shapes[kept],
-            counts[kept],
-            np.where(merged_into == b, a, merged_into - (merged_into > b)),
-        )
+        shapes, counts = shapes[kept], counts[kept]
+        merged_into = np.where(merged_into == b, a, merged_into - (merged_into > b))
     return merged_into[kinds], shapes
 
 

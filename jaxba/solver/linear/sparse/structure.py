@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
@@ -55,12 +56,7 @@ class Structure:
 
 
 def checksum(problem: Problem) -> Int[Array, ""]:
-    indices = [
-        x
-        for factor in problem.factors
-        for x in (*(slot.index for slot in factor.slots), factor.groups)
-        if x is not None
-    ]
+    indices = jax.tree.leaves([(factor.slots, factor.groups) for factor in problem.factors])
     xp = namespace(indices)
     joined = xp.concatenate([index.astype(np.uint32) for index in indices])
     mixed = (joined + 1) * (xp.arange(len(joined), dtype=np.uint32) * np.uint32(2654435761) | 1)
@@ -102,9 +98,8 @@ def _graph(cliques: list[Int[Array, "n size"]], count: int) -> Any:
 
     members = [*cliques, np.arange(count)[:, None]]
     ends = np.cumsum(np.concatenate([[0], *((x < count).sum(1) for x in members)]))
-    incidence = sparse.csr_array(
-        (np.ones(ends[-1], bool), np.concatenate([x[x < count] for x in members]), ends), (len(ends) - 1, count)
-    )
+    columns = np.concatenate([x[x < count] for x in members])
+    incidence = sparse.csr_array((np.ones(ends[-1], bool), columns, ends), (len(ends) - 1, count))
     graph = (incidence.T @ incidence).tocsc()
     graph.indices, graph.indptr = graph.indices.astype(np.int32), graph.indptr.astype(np.int32)
     return graph
@@ -157,9 +152,8 @@ def analyze(problem: Problem, rows: CoupledRows | None, most_time: float = np.in
     targets = tuple(x if x is None else places.find(x[:, :, None], x[:, None]) for x in group_nodes)
     cluster_targets = tuple(places.find(x[..., None, None], x[:, None, None]) for x in cluster_nodes)
     statics = tuple(variable_nodes.items()), tuple(coupling)
-    return Structure(
-        elimination, targets, tuple(clusters), cluster_targets, repeats, rows and checksum(problem), *statics
-    )
+    known = rows and checksum(problem)
+    return Structure(elimination, targets, tuple(clusters), cluster_targets, repeats, known, *statics)
 
 
 def fitted_band(structure: Structure, problem: TiledProblem) -> tuple[Structure, Bool[Array, ""]]:
@@ -177,6 +171,5 @@ def fitted_band(structure: Structure, problem: TiledProblem) -> tuple[Structure,
     structure = unfused(structure)  # XLA would spend long on folding these constants
     clusters = cluster_band(groups, values, active, (count, size), BAND)
     targets = take(structure.cluster_targets[0], clusters.groups[:, 0])
-    return dataclasses.replace(
-        structure, clusters=(clusters,), cluster_targets=(targets,)
-    ), late.sum() < active.sum() // 20
+    fitted = dataclasses.replace(structure, clusters=(clusters,), cluster_targets=(targets,))
+    return fitted, late.sum() < active.sum() // 20
