@@ -184,7 +184,8 @@ def exact_products(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
+        # JAX has two ways to say that there is no mesh. Settling on one lets a derivative reuse the primal's traces.
+        with jax.default_matmul_precision("highest"), jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
             return function(*args, **kwargs)
 
     return wrapped

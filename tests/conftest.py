@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,13 +6,17 @@ import jax
 import pytest
 from hypothesis import settings
 
-# Compiling takes most of a test's time, and small inputs run fast however they were compiled. These flags make it
-# nearly three times as quick. The notebooks, and any run that sets XLA_FLAGS itself, compile as users do.
+# Tracing and compiling take most of a test's time, and small inputs run fast however they were compiled. These settings
+# make a program three times as quick to build. With XLA_FLAGS set, even to nothing, tests compile as users do.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_disable_hlo_passes=while-loop-invariant-code-motion,while-loop-constant-sinking,simplify-while-loops",
 )
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+gc.set_threshold(200_000, 50, 1000)
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
@@ -50,8 +55,10 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _release_programs():
-    """Each compiled kernel takes memory mappings, of which a process has only so many."""
+    """Tests share their programs until those take half of the 65,530 memory mappings that Linux allows a process."""
     yield
-    jax.clear_caches()
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 32_000:
+        jax.clear_caches()
+        gc.collect()

@@ -9,6 +9,7 @@ from benchmarks import bal, device, scoring
 from tests import reference
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_without_ceres(tmp_path, monkeypatch):
     options = "--no-ceres", "--generated", "small", "--repeats", "1", "--output", str(tmp_path)
     monkeypatch.setattr(sys, "argv", ["bal", *options])

@@ -3,7 +3,6 @@ import re
 import runpy
 from pathlib import Path
 
-import jax
 import pytest
 
 import jaxba
@@ -28,7 +27,6 @@ def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
         if "import torch" in example:
             pytest.importorskip("torch", reason='PyTorch is absent: pip install ".[torch]"')
         exec(example, names)
-    jax.clear_caches()
 
 
 def test_links_lead_somewhere():

@@ -79,11 +79,11 @@ def _traced_changes(model: Any, priors: Problem, allowed: Limits) -> dict[str, A
     names = _SCENE_FIELDS if is_scene else ("factors", "variables")
     new, old = ({name: getattr(x, name) for name in names} for x in (_with_values(arrived, values), model))
     changes = jax.tree.map(lambda x, y: y if x is y else jnp.where(needed, x, y).astype(y.dtype), new, old)
-    spoilt = (
+    checked = (
         dataclasses.replace(x, data=jnp.where(refused, np.nan, x.data)) if x.measures in IN_THE_WORLD else x
         for x in changes[names[0]]
     )
-    return changes | {names[0]: tuple(spoilt)}
+    return changes | {names[0]: tuple(checked)}
 
 
 def in_frame_of_priors(model: Model, problem: Problem, allowed: Limits | None = None) -> Model:

@@ -93,18 +93,18 @@ def booleans(name: str, x: Any, shape: tuple[int, ...]) -> Array | None:
     return x.astype(bool)
 
 
-def spoilt_unless_boolean(x: Array, *flags: Any) -> Array:
+def nan_unless_boolean(x: Array, *flags: Any) -> Array:
     """`x`, or NaN if traced flags hold other numbers than 0 and 1. That cannot raise, so the solve must refuse it."""
     for flag in (jnp.asarray(flag) for flag in flags if is_traced(flag)):
         x = x if flag.dtype == bool else jnp.where(((flag == 0) | (flag == 1)).all(), x, np.nan)
     return x
 
 
-def spoilt_weights(weights: Array | None, rows: tuple[int, ...], *flags: Any) -> Array | None:
+def weights_or_nan(weights: Array | None, rows: tuple[int, ...], *flags: Any) -> Array | None:
     """The same for weights, which may be absent."""
     if all(not is_traced(flag) or jnp.asarray(flag).dtype == bool for flag in flags):
         return weights
-    return spoilt_unless_boolean(jnp.ones(rows, np.float32) if weights is None else weights, *flags)
+    return nan_unless_boolean(jnp.ones(rows, np.float32) if weights is None else weights, *flags)
 
 
 def row_options(
@@ -115,7 +115,7 @@ def row_options(
         weights = shaped("weights", floats(weights), rows)
     if information is not None:
         information = shaped("information", floats(information), (*rows, 2), (*rows, 2, 2))
-    weights, mask = spoilt_weights(weights, rows, mask), booleans("mask", mask, rows)
+    weights, mask = weights_or_nan(weights, rows, mask), booleans("mask", mask, rows)
     if covariance is not None:
         if information is not None:
             raise ValueError("give information or covariance, not both")

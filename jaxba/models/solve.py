@@ -5,7 +5,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Float
@@ -66,8 +66,8 @@ def solve(
     tolerance: Float[Array, ""] = 1e-6,
     method: Method | None = None,
     gradient: Implicit | Unrolled | None = None,
-    linear_solver: Literal["auto", "pcg", "dense", "sparse"] = "auto",
-    precision: Literal["auto", "float32", "float64"] = "auto",
+    linear_solver: str = "auto",
+    precision: str = "auto",
     plan: Plan | None = None,
     resume: Result[Model] | None = None,
     devices: Devices | None = None,
@@ -83,9 +83,9 @@ def solve(
         method: `LevenbergMarquardt()`, the default, or `GaussNewton()`.
         gradient: `Implicit()`, the default, or `Unrolled(steps)`. A minimum does not depend on where free values
             start, so a network that predicts starting values trains with `Unrolled`.
-        linear_solver: For the reduced system. "auto" picks from the problem's size and graph.
-        precision: Of the iterations. "auto" goes on in float64 where float32 proves not to be enough. The solution
-            has the input's dtype either way.
+        linear_solver: For the reduced system: "pcg", "dense" or "sparse". "auto" picks by size and graph.
+        precision: Of the iterations: "float32" or "float64". "auto" goes on in float64 where float32 proves not to be
+            enough. The solution has the input's dtype either way.
         plan: `jaxba.plan(model)`, which saves the analysis of the graph and makes it available under `jit`.
         resume: An earlier result for this model, to go on from.
         devices: How many of JAX's devices share the points and their observations, or a list of them.

@@ -30,7 +30,7 @@ class GaussNewton:
     """Takes every finite step, at constant damping. The cost may rise.
 
     Attributes:
-        damping: A multiple of the Hessian's diagonal. It is raised to at least a trace, because the gauge may be free.
+        damping: A multiple of the Hessian's diagonal. A tiny amount is always kept, because the gauge may be free.
         point_damping: More of it for the eliminated variable, a scalar or one per value.
     """
 

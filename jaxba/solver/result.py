@@ -18,6 +18,7 @@ FUTILE_STEPS = 3
 class Status(enum.IntEnum):
     """Why the solver stopped. `description` says it in words, and docs/solver.md lists the values."""
 
+    # `Result.converged` covers the numbers up to EXACT_FIT. A derivative is trusted up to PRECISION_LIMIT.
     CONVERGED = 0
     EXACT_FIT = 1
     PRECISION_LIMIT = 2

@@ -43,7 +43,8 @@ class Row:
         return {name: getattr(self, name) for name in ("data", "weight", "information", "trusted")}
 
     def call(self, function: Callable[..., Array], values: list[Array]) -> Float[Array, "m"]:
-        result = function(*values, *(x for x in (self.data, self.parameters) if x is not None))
+        # Under jit, the function and its derivatives are traced once for all the kernels that use them.
+        result = jax.jit(function)(*values, *(x for x in (self.data, self.parameters) if x is not None))
         return jnp.ravel(result).astype(values[0].dtype)  # a NumPy constant may have made it float64
 
     def inform(self, x: Float[Array, "m ..."]) -> Float[Array, "m ..."]:
@@ -127,10 +128,11 @@ def vmap_rows(function: Callable[..., Any], valid: Bool[Array, "*rows"], per_row
     on the arguments of a valid one.
     """
     shape, valid = valid.shape, valid.ravel()
+    first = lax.argmax(valid, 0, np.int32)
 
     def flat(x: Array) -> Array:
         x = jnp.broadcast_to(x, shape + x.shape[len(shape) :]).reshape(len(valid), *x.shape[len(shape) :])
-        return where(valid, x, x[valid.argmax()][None])
+        return where(valid, x, take(x, first)[None])
 
     per_row, shared = gate_gradient(valid.any(), (jax.tree.map(flat, per_row), shared))
     chunk = max(1, 32 * tuning().chunk_rows // size)

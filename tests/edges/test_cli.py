@@ -73,6 +73,7 @@ def test_solve_writes_a_result_at_the_iteration_limit(folder):
         (["flat.txt", "--checkpoint", "never.txt"], "--checkpoint needs a place of its own"),
     ],
 )
+@pytest.mark.slow
 def test_failures_are_one_line_and_write_nothing(folder, arguments, message):
     done = run(folder, "solve", "-o", "never.txt", *arguments)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
@@ -166,12 +167,14 @@ main()"""
         ("absent", "auto", ["Falling back to cpu", "absent.txt: No such file"]),
     ],
 )
+@pytest.mark.slow
 def test_a_gpu_starts_or_jax_says_why_not(folder, monkeypatch, fault, device, messages):
     monkeypatch.delenv("JAX_PLATFORMS", raising=False)
     done = with_fake_nvidia(folder, fault, "solve", "absent.txt", "--device", device)
     assert [message for message in messages if message not in done.stderr] == []
 
 
+@pytest.mark.slow
 def test_convert_says_what_it_leaves_out_and_refuses_what_changes_errors(folder):
     jaxba.save(synthetic.tracks(3, 9, model="RADIAL")[1], folder / "radial")
     done = run(folder, "convert", "radial", "radial.out")

@@ -44,6 +44,7 @@ def test_real_models_that_colmap_refuses(data, name, error):
     assert result.rms_error < error
 
 
+@pytest.mark.slow
 def test_a_fisheye_model_with_other_cameras_mixed_in(tmp_path):
     model = generated("OPENCV_FISHEYE", (600, 610, 512, 384, 0.05, -0.01, 0, 0), rigs=3, frames=3)
     for camera_id, name, parameters in (
@@ -59,6 +60,7 @@ def test_a_fisheye_model_with_other_cameras_mixed_in(tmp_path):
     assert_array_equal(pycolmap.Reconstruction(tmp_path).camera(3).params, [1024, 768])
 
 
+@pytest.mark.slow
 def test_a_three_camera_rig_stays_in_its_frame(tmp_path):
     model = perturb(generated(cameras=3))
     model.write(tmp_path)
@@ -78,6 +80,7 @@ def test_a_three_camera_rig_stays_in_its_frame(tmp_path):
         {"constant_rig_from_world_rotation": True, "refine_focal_length": False, "min_track_length": 18},
     ],
 )
+@pytest.mark.slow
 def test_the_drop_in_call_honours_options(choices):
     model = perturb(generated(cameras=3))
     for point_id in range(1, 9):
@@ -119,6 +122,7 @@ def test_the_drop_in_call_leaves_out_what_is_behind_a_fisheye_as_colmap_does(vie
     assert_allclose(model.camera(1).params, theirs.camera(1).params, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_covariances_agree_with_colmap(tmp_path):
     model = adjusted(generated())
     model.write(tmp_path)

@@ -31,6 +31,7 @@ def bomb(path, start, repeated):
         ("a.nvm.gz", b"NVM_V3\n0\n", b"# more\n"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_that_expands_without_end_is_refused_before_it_is_parsed(tmp_path, name, start, repeated):
     path = bomb(tmp_path / name, start, repeated)
     tracemalloc.start()

@@ -183,6 +183,7 @@ def test_python_spares_the_files_of_the_input(tmp_path):
         ("solve project --lossy -o out/a.out --report out/list.txt", "both OUTPUT and --report"),
     ],
 )
+@pytest.mark.slow
 def test_the_command_line_gives_each_file_one_use(tmp_path, arguments, message):
     old_model(tmp_path / "project/sparse/0")
     jaxba.save(synthetic.collection(2, 9)[0].replace(image_names=["a", "b"]), tmp_path / "bundler/bundle.out")

@@ -39,6 +39,7 @@ def test_gradcheck():
         points.sum().backward()
 
 
+@pytest.mark.slow
 def test_a_float32_batch_with_a_failed_member():
     scenes = [synthetic.tracks(4, 20, seed=seed)[0] for seed in range(2)]
     batch = jaxba.stack(scenes)
@@ -73,6 +74,7 @@ def test_tensors_cross_without_a_copy_and_memory_is_not_preallocated():
     assert "XLA_PYTHON_CLIENT_PREALLOCATE" in os.environ
 
 
+@pytest.mark.slow
 def test_a_batch_shares_numbers_sizes_and_what_has_no_batch_axis():
     scenes = [synthetic.tracks(3, 12, seed=seed, shared_camera=True)[0] for seed in range(2)]
     batch, depths = jaxba.stack(scenes), np.stack([scene.depths() for scene in scenes])

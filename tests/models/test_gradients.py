@@ -13,7 +13,7 @@ from jaxba import GradientStatus, Status, synthetic
 from jaxba.geometry.losses import LOSSES
 from tests import reference
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow]
 IMAGES, POINTS = 8, 30
 NAMES = ["squared", *LOSSES]
 

@@ -57,6 +57,7 @@ def test_partial_solves(fixed, poses, depths):
 
 
 @pytest.mark.parametrize("frames", [4, 9], ids=["grouped", "ungrouped"])
+@pytest.mark.slow
 def test_patches_with_a_free_gauge_and_focal_length(frames):
     y, x = np.indices((4, 4, 5))[1:].reshape(2, -1)
     scene = DepthScene.from_patches(

@@ -8,6 +8,7 @@ from jaxba import synthetic
 from tests import reference
 
 
+@pytest.mark.slow
 def test_a_window_equals_a_whole_solve_with_the_rest_held():
     start, truth = synthetic.sequence(16, 300)
     scene = reference.transformed(start.replace(intrinsics=truth.intrinsics), shift=(5e6, 0, 0))
@@ -45,6 +46,7 @@ def test_sliding_along_the_stereo_sequence_compiles_at_most_four_times(data, com
     assert (scene.residuals() ** 2).sum() < (start.residuals() ** 2).sum() / 5
 
 
+@pytest.mark.slow
 def test_a_window_that_holds_nothing_stays_in_the_scenes_frame():
     start, truth = reference.base()
     positions = reference.centers(truth.extrinsics) + np.array([5e5, 4e6, 0])

@@ -171,6 +171,7 @@ def test_order_and_units_do_not_matter_and_the_cost_never_rises(seed, exponent):
     )
 
 
+@pytest.mark.slow
 def test_georeferenced_scenes_keep_their_accuracy_even_under_jit_without_x64(tmp_path):
     far = reference.transformed(BASE, shift=(6.4e6, -2e5, 1e6))
     result = solve(far, poses=[0], precision="float32")
@@ -206,6 +207,7 @@ def test_padding_does_not_matter_whatever_it_holds(seed, exponent):
     assert_allclose(result.solution.points[:20], 10**exponent * solve(BASE).solution.points, atol=1e-3 * 10**exponent)
 
 
+@pytest.mark.slow
 def test_much_padding_does_not_hold_points_away_from_cameras():
     small = reference.transformed(BASE, 1e-6)
     result = jaxba.solve(jaxba.pad(small, points=2500), precision="float32")

@@ -49,6 +49,7 @@ def test_robust_losses_and_gauss_newton():
     assert jaxba.solve(BASE, method=jaxba.GaussNewton()).cost == pytest.approx(reference.minimum(BASE), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_a_users_loss_resists_outliers():
     start, truth = synthetic.tracks(8, 60, outliers=0.1, shared_camera=True)
     result = jaxba.solve(start, loss=jaxba.CustomLoss(lambda s, a: a * jnp.arctan(s / a), (100.0,)))
@@ -75,6 +76,7 @@ def test_a_step_that_overshoots_is_halved():
     assert jaxba.solve(problem, max_iterations=1, linear_solver="dense").cost < result.initial_cost / 2
 
 
+@pytest.mark.slow
 def test_a_weak_cameras_focal_length_stays_positive():
     """Its five observations are central and coplanar, and it has f, k1 and k2 to spend on them."""
     rng = np.random.default_rng(0)
@@ -99,6 +101,7 @@ def test_a_weak_cameras_focal_length_stays_positive():
     )
 
 
+@pytest.mark.slow
 def test_narrow_floats_are_promoted_and_their_rotations_projected():
     start, _ = synthetic.tracks(4, 30)
     scene = jaxba.Scene.from_tracks(

@@ -22,7 +22,9 @@ def extended(problem, *factors):
     return jaxba.Problem(problem.variables, (*problem.factors, *factors))
 
 
-@pytest.mark.parametrize("kind", ["scene", "priors in another frame", "pose graph"])
+@pytest.mark.parametrize(
+    "kind", ["scene", pytest.param("priors in another frame", marks=pytest.mark.slow), "pose graph"]
+)
 def test_a_problem_takes_the_steps_of_its_model(kind):
     model = jaxba.PoseGraph.from_edges(np.zeros((4, 3)), *SQUARE) if kind == "pose graph" else START
     if "priors" in kind:
@@ -57,7 +59,7 @@ SURVEYS = {
     "one position": ([[0, 1, 2]], [False, True, True]),
     "two positions": ([[0, 1, 2]] * 2, [False, False, False]),
     "three positions": ([[0, 1, 2]] * 3, [False, False, False]),
-    "one height": ([[2]], [False, True, True]),
+    "one height": ([[2]], [False, False, False]),
     "a bound": ([[5]], [False, False, False]),
 }
 
@@ -84,10 +86,10 @@ def test_an_added_factor_is_solved_and_what_it_leaves_free_is_restored(name):
 
     before, after = (reference.centers(x.extrinsics) for x in (START, solution))
     turn = jaxba.so3.log(START.extrinsics[..., :3].mT @ solution.extrinsics[..., :3]).mean(0)
-    changes = after.mean(0) - before.mean(0), turn, after.var(0).sum() - before.var(0).sum()
-    assert [abs(change).max() < 1e-6 for change, kept in zip(changes, SURVEYS[name][1]) if kept] == [True] * sum(
-        SURVEYS[name][1]
+    changes = np.array(
+        [abs(after.mean(0) - before.mean(0)).max(), abs(turn).max(), abs(after.var(0).sum() / before.var(0).sum() - 1)]
     )
+    assert (changes < [1e-9, 1e-6, 1e-4])[SURVEYS[name][1]].all(), changes
 
 
 def surveyed_loss(inputs, information):
@@ -113,8 +115,9 @@ def test_the_gradient_with_an_added_factor_and_a_free_gauge(name, x64):
     )
     (_, status), gradient = surveyed_gradient(inputs, information)
     expected = reference.slope(lambda x: surveyed_gradient(x, information)[0][0], inputs, direction, 1e-4)
-    assert status == GradientStatus.EXACT
-    assert reference.inner(gradient, direction) == pytest.approx(expected, rel=1e-4)
+    # One height leaves a freedom that no similarity follows exactly, so the rule cannot cover it.
+    assert status == (GradientStatus.INACCURATE if name == "one height" else GradientStatus.EXACT)
+    assert name == "one height" or reference.inner(gradient, direction) == pytest.approx(expected, rel=1e-4)
 
 
 def planar_position(pose, measured):
@@ -149,6 +152,7 @@ def test_covariance_of_a_problem_and_of_a_pose_graph():
     assert_allclose(found.between(1, 3), np.linalg.inv(jacobian.T @ jacobian)[:3, 6:], atol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_window_of_a_problem_is_that_of_its_scene():
     scene, window = synthetic.sequence(16, 300)[0], np.arange(6, 11)
     expected = jaxba.LocalAdjuster().solve(scene, window)

@@ -1,5 +1,6 @@
 """Runs in processes of its own, since JAX fixes its devices at the start. Prints what `test_split.py` checks."""
 
+import gc
 import json
 import re
 import sys
@@ -22,25 +23,25 @@ def compare(model, **options):
     return [difference(many.cost, one.cost), *(difference(*pair) for pair in fields), float(not many.converged)]
 
 
-def compare_gradients(scene, **options):
-    def gradient(plan):
-        def loss(pixels, extrinsics, scene, plan):
-            result = jaxba.solve(scene.replace(pixels=pixels, extrinsics=extrinsics), plan=plan, **options)
-            return (result.solution.extrinsics**3).sum() + (result.solution.points**3).mean() + result.cost / 100
+def gradients(scene, devices, **options):
+    def loss(pixels, extrinsics, scene, plan):
+        result = jaxba.solve(scene.replace(pixels=pixels, extrinsics=extrinsics), plan=plan, **options)
+        return (result.solution.extrinsics**3).sum() + (result.solution.points**3).mean() + result.cost / 100
 
-        return jax.jit(jax.value_and_grad(loss, (0, 1)))(scene.pixels, scene.extrinsics, scene, plan)
-
-    one, many = (jax.tree.leaves(gradient(jaxba.plan(scene, devices=d))) for d in (None, jax.device_count()))
-    return [difference(*pair) for pair in zip(many, one)]
+    arguments = scene.pixels, scene.extrinsics, scene, jaxba.plan(scene, devices=devices)
+    return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, (0, 1)))(*arguments))
 
 
-def implicit():
-    scene, _ = synthetic.collection(6, 101, outliers=0.05)
-    return compare_gradients(scene, loss=jaxba.Cauchy(3.0), tolerance=1e-12, linear_solver="pcg")
+def implicit(split=True):
+    scene, devices = synthetic.collection(6, 101, outliers=0.05)[0], jax.device_count() if split else None
+    found = gradients(scene, devices, loss=jaxba.Cauchy(3.0), tolerance=1e-12, linear_solver="pcg")
+    return [np.asarray(x).tolist() for x in found]
 
 
 def unrolled():
-    return compare_gradients(synthetic.tracks(4, 30)[0], gradient=jaxba.Unrolled(2), fixed=jaxba.Fixed(intrinsics=True))
+    options = {"gradient": jaxba.Unrolled(2), "fixed": jaxba.Fixed(intrinsics=True)}
+    many, one = (gradients(synthetic.tracks(4, 30)[0], d, **options) for d in (jax.device_count(), None))
+    return list(map(difference, many, one))
 
 
 def priors():
@@ -99,6 +100,7 @@ def traffic():
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000, 50, 1000)
     cases, devices, *cluster = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", int(devices))

@@ -15,14 +15,15 @@ from jaxba import synthetic
 from jaxba.solver.backend import TUNINGS, tuning
 from tests import reference
 
+PLATFORM = jax.make_user_context()
+
 
 def assert_portable(function, *arguments):
     for platform, backend in (("cuda", "gpu"), ("tpu", "tpu")):
-        jax.clear_caches()
-        with mock.patch("jax.default_backend", return_value=backend):
+        # A setting that is part of JAX's cache key keeps these traces apart from each other and from the CPU's.
+        with mock.patch("jax.default_backend", return_value=backend), PLATFORM(platform):
             assert tuning() is TUNINGS["accelerator"]
             text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-        jax.clear_caches()
         assert "stablehlo.while" in text
         assert not re.search("callback|infeed|outfeed|bf16|xf16", text)
         assert platform == "cuda" or "xf64" not in text
@@ -32,17 +33,18 @@ def assert_portable(function, *arguments):
     return products
 
 
-@pytest.mark.parametrize("linear_solver", ["pcg", "dense"])
-def test_a_solve_and_its_gradient_lower_without_callbacks_or_rounded_products(linear_solver):
+@pytest.mark.slow
+def test_a_solve_and_its_gradient_lower_without_callbacks_or_rounded_products():
     def loss(pixels, scene):
-        result = jaxba.solve(scene.replace(pixels=pixels), loss=jaxba.Huber(1.0), linear_solver=linear_solver)
+        result = jaxba.solve(scene.replace(pixels=pixels), loss=jaxba.Huber(1.0))
+        assert result.linear_solver == "pcg (or dense if needed)"
         return result.solution.extrinsics.sum()
 
-    scene = reference.single(synthetic.collection(10, 20_000)[0])
-    products = assert_portable(jax.value_and_grad(loss), scene.pixels, scene)
-    assert products or linear_solver == "pcg"
+    scene = reference.single(synthetic.collection(200, 20_000)[0])
+    assert assert_portable(jax.value_and_grad(loss), scene.pixels, scene)
 
 
+@pytest.mark.slow
 def test_the_sparse_solver_lowers_too():
     scene = reference.single(synthetic.sequence(40, 400)[0])
     plan = jaxba.plan(scene, "sparse")

@@ -11,6 +11,7 @@ import pytest
 
 import jaxba
 from jaxba import synthetic
+from tests.solver import split_cases
 
 
 def start(cases, devices, *cluster):
@@ -28,22 +29,25 @@ def finish(process):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["implicit", "unrolled", "priors", "rig", "depth", "sparse"])
+@pytest.mark.parametrize("case", ["unrolled", "priors", "rig", "depth", "sparse"])
 def test_four_devices_reach_the_cost_solution_and_gradient_of_one(case):
     assert max(finish(start(case, 4))[case]) < 1e-6
 
 
 @pytest.mark.slow
-def test_two_processes_reach_the_cost_and_gradient_of_one():
+def test_four_devices_and_two_processes_reach_the_cost_and_implicit_gradient_of_one(x64):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with start("implicit", 1, address, "0") as first, start("implicit", 1, address, "1") as second:
         found = finish(first), finish(second)
     assert found[0] == found[1]
-    assert max(found[0]["implicit"]) < 1e-6
+    expected = split_cases.implicit(split=False)
+    for many in (found[0], finish(start("implicit", 4))):
+        assert max(map(split_cases.difference, many["implicit"], expected)) < 1e-6
 
 
+@pytest.mark.slow
 def test_devices_hold_a_share_of_the_rows_and_exchange_only_cameras():
     found = finish(start("traffic", 4))["traffic"]
     assert found["converged"]

@@ -50,7 +50,9 @@ def dense_step(scene, free, cauchy_scale):
 
 
 @pytest.mark.parametrize("linear_solver", ["pcg", "dense"])
-@pytest.mark.parametrize("case", ["per image", "shared", "tracks"])
+@pytest.mark.parametrize(
+    "case", ["shared", *(pytest.param(x, marks=pytest.mark.slow) for x in ("per image", "tracks"))]
+)
 def test_step_equals_a_dense_solve(case, linear_solver, monkeypatch):
     monkeypatch.setattr(dense, "_CHUNK", 1000)
     scene = synthetic.tracks(4, 17)[0] if case == "tracks" else awkward(case == "shared")

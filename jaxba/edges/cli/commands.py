@@ -31,6 +31,7 @@ from jaxba.models.scene.scene import Scene
 from jaxba.models.workflows.diagnostics import diagnose
 from jaxba.models.workflows.outliers import FilteredResult, solve_and_filter
 from jaxba.models.workflows.regions import solve_by_regions
+from jaxba.solver.options import LINEAR_SOLVERS, PRECISIONS
 from jaxba.solver.result import Result
 
 app = typer.Typer(
@@ -41,8 +42,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-LinearSolver = enum.StrEnum("LinearSolver", ["auto", "pcg", "dense", "sparse"])
-Precision = enum.StrEnum("Precision", ["auto", "float32", "float64"])
+LinearSolver = enum.StrEnum("LinearSolver", LINEAR_SOLVERS)  # type: ignore[misc]
+Precision = enum.StrEnum("Precision", PRECISIONS)  # type: ignore[misc]
 Device = enum.StrEnum("Device", ["auto", "cpu", "gpu", "tpu"])
 
 Format = enum.StrEnum("Format", {name: name for name in FORMATS})  # type: ignore[misc]
@@ -170,8 +171,8 @@ def solve(
     anneal: Annotated[
         float | None, typer.Option(metavar="FACTOR", help="With --max-error, widen the loss at first.")
     ] = None,
-    linear_solver: LinearSolver = LinearSolver.auto,
-    precision: Precision = Precision.auto,
+    linear_solver: LinearSolver = LinearSolver["auto"],
+    precision: Precision = Precision["auto"],
     device: DeviceOption = Device.auto,
     devices: Annotated[int | None, typer.Option(min=1, max=1024, help="Split the points over this many.")] = None,
     regions: Annotated[int | None, typer.Option(min=1, help="Solve this many parts in turn, in less memory.")] = None,

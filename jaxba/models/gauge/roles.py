@@ -3,6 +3,7 @@
 import enum
 from typing import Any
 
+import numpy as np
 from jaxtyping import Float
 
 from jaxba.arrays import Array
@@ -50,7 +51,8 @@ class Measures(enum.Enum):
     ORIENTATION = enum.auto()
 
 
-IN_THE_WORLD = Measures.POSITION, Measures.DIRECTION, Measures.ORIENTATION
+# What ties a problem to the world's frame, and the shape of a row's data.
+IN_THE_WORLD: dict[Any, Any] = {Measures.POSITION: (3,), Measures.DIRECTION: (6,), Measures.ORIENTATION: (3, 3)}
 _SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,)}
 
 
@@ -73,6 +75,8 @@ def slot_roles(problem: Problem, factor: Factor) -> tuple[enum.Enum | None, ...]
 def measures(problem: Problem, factor: Factor) -> enum.Enum | None:
     """What a factor is known to measure, or None."""
     roles = set(slot_roles(problem, factor))
+    if (shape := IN_THE_WORLD.get(factor.measures)) and np.shape(factor.data)[1:] != shape:
+        raise ValueError(f"a factor with {factor.measures} needs data of shape {shape} for each row")
     return Measures.SHAPE if roles <= {None, Role.INVARIANT} else None if None in roles else factor.measures
 
 

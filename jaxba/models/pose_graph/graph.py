@@ -125,7 +125,7 @@ class PoseGraph:
         edges = inputs.shaped("edges", namespace(edges).asarray(edges), ("edges", 2))
         count, edges = len(edges), inputs.indices("edges", edges.ravel(), "n").reshape(-1, 2)
         measurements = shaped("measurements", measurements, count)
-        rows = inputs.row_options((count,), inputs.spoilt_weights(weights, (count,), trusted, fixed), None, mask)
+        rows = inputs.row_options((count,), inputs.weights_or_nan(weights, (count,), trusted, fixed), None, mask)
         poses = _chained(kind, edges, measurements, rows["mask"]) if poses is None else shaped("poses", poses, "poses")
         for end in range(2):
             inputs.check_range(f"edges[:, {end}]", edges[:, end], len(poses), rows["mask"])

@@ -93,7 +93,7 @@ def _prior(
 ) -> Prior:
     count = len(data)
     checked = tuple(inputs.indices("the indices of a prior", index, count) for index in indices)
-    information = inputs.spoilt_unless_boolean(inputs.inverse_noise(sigma, covariance, count, size), mask)
+    information = inputs.nan_unless_boolean(inputs.inverse_noise(sigma, covariance, count, size), mask)
     mask = inputs.booleans("mask", mask, (count,))
     remainders = far_remainders(data) if measures is Measures.POSITION else None
     residual = PriorResidual(error)

@@ -37,7 +37,7 @@ class Rig:
         if reference is None:
             reference = (abs(cam_from_rig - np.eye(3, 4)[None]) < 1e-6).all((1, 2))
             reference |= ~reference.any() & (np.arange(len(reference)) == 0)
-        mounts = inputs.spoilt_unless_boolean(cam_from_rig, reference)
+        mounts = inputs.nan_unless_boolean(cam_from_rig, reference)
         return cls(mounts, frame_index, sensor_index, inputs.booleans("rig_reference", reference, (len(mounts),)))
 
     def image_poses(self, rig_from_world: Float[Array, "... frames 3 4"]) -> Float[Array, "... images 3 4"]:

@@ -103,5 +103,5 @@ def covariance(model: Model, *, fixed: Fixed | None = None, loss: Loss | None = 
 
 def _in_words(held: Bool[Array, "frames 6"]) -> str:
     axes = np.array(["rx", "ry", "rz", "x", "y", "z"])
-    poses = [f"{', '.join(axes[x])} of " * (not x.all()) + f"pose {i}" for i, x in enumerate(held) if x.any()]
+    poses = [f"pose {i}" if x.all() else f"{', '.join(axes[x])} of pose {i}" for i, x in enumerate(held) if x.any()]
     return f"relative to {' and '.join(poses)}" if poses else "in the frame that fixed values and priors define"

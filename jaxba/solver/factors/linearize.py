@@ -38,7 +38,7 @@ class System:
 
     @property
     def coupling_factors(self) -> list[LinearizedFactor]:
-        """Those that tie the eliminated unknowns to the reduced ones."""
+        """Those whose rows have both reduced unknowns (c of them) and eliminated ones (e)."""
         return [factor for factor in self.factors if factor.c and factor.e]
 
     def along_axes(self, gradient: PerAxis) -> PerAxis:

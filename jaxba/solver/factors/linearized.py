@@ -3,6 +3,7 @@
 `recomputed.py` answers for narrow factors, and `stored.py` for wide ones.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -51,6 +52,14 @@ def per_value(columns: PerAxis, *shape: int) -> PerValue | None:
 
 def lower_triangle(size: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(size) for j in range(i + 1)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _on_row(model: Any, method: Any, kind: Any, row: Row, values: list[Array], damping: Any, *arguments: Any) -> Any:
+    """Nothing here depends on the problem's size, so one trace serves every pass and every problem of this kind."""
+    residual, depth, slots, sideways_column = kind
+    variables = [Variable(x[None], manifold, None, *rest) for x, (manifold, *rest) in zip(values, slots)]
+    return method(model(residual, depth, variables, values, row, damping, sideways_column), *arguments)
 
 
 @pytree
@@ -107,10 +116,6 @@ class LinearizedFactor:
     def for_rows(self, model: type[RowModel], method: Callable[..., Any], *arguments: Any) -> tuple[Any, ...]:
         """`method(row's model, *arguments)`, as the function and the arguments that `TiledFactor.map` takes."""
 
-        def function(row: Row, values: list[Array], damping: Array | None, *arguments: Any) -> Any:
-            functions = self.factor.residual, self.factor.depth
-            return method(model(*functions, self.variables, values, row, damping, self.sideways_column), *arguments)
-
         def spread(x: Any) -> Any:
             if isinstance(x, PerValue):
                 return Columns([self.row_index.take(column) for column in x.columns], x.shape) if self.e else None
@@ -118,7 +123,13 @@ class LinearizedFactor:
                 return tile_columns(self.factor.to_tiles(x.table))
             return self.factor.gather(x.values) if isinstance(x, PerSlot) else jax.tree.map(shared, x)
 
-        return function, self.values, *map(spread, (self.depth_damping, *arguments))
+        slots = tuple((variable.manifold, variable.eliminate, variable.axes) for variable in self.variables)
+        kind = self.factor.residual, self.factor.depth, slots, self.sideways_column
+        return (
+            functools.partial(_on_row, model, method, kind),
+            self.values,
+            *map(spread, (self.depth_damping, *arguments)),
+        )
 
     def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:
         """Sums what a method of `RowModel` gives: the last `eliminated` numbers by that value, the others by group."""

@@ -23,6 +23,16 @@ from jaxba.solver.factors.row_model import RowModel
 Rows = list[Float[Array, "tiles rows"]]
 
 
+def _reduced_product(model: RowModel, x: Array | None, y: Array | None, curvature: Array | None) -> Float[Array, "c"]:
+    zero_x, zero_y = jnp.split(model.zero, [model.reduced_size])
+    step = jnp.concatenate([zero_x if x is None else x, zero_y if y is None else y])
+    return model.hessian_times(step, curvature)[: len(zero_x)]
+
+
+def _eliminated_product(model: RowModel, x: Float[Array, "c"], curvature: Array | None) -> Float[Array, "e"]:
+    return model.hessian_times(jnp.concatenate([x, model.zero[len(x) :]]), curvature)[len(x) :]
+
+
 @pytree
 class RecomputedFactor(LinearizedFactor):
     def _map(self, method: Callable[..., Any], *arguments: Any) -> Rows:
@@ -73,20 +83,12 @@ class RecomputedFactor(LinearizedFactor):
     def first_terms(self, axes: PerValue | None, eliminated: int) -> tuple[Self, Sums]:
         return self, self.sum(RowModel.first_terms, axes, self.curvature, eliminated=eliminated)
 
-    def _product(self, x: Array | None, y: PerValue | None, to_eliminated: bool) -> Sums:
-        def product(model: RowModel, x: Array | None, y: Array | None, curvature: Array | None) -> Array:
-            zero_x, zero_y = jnp.split(model.zero, [self.c])
-            step = jnp.concatenate([zero_x if x is None else x, zero_y if y is None else y])
-            return jnp.split(model.hessian_times(step, curvature), [self.c])[to_eliminated]
-
-        by_group = None if x is None else PerGroup(take(x, self.columns))
-        return self.sum(product, by_group, y, self.curvature, eliminated=self.e * to_eliminated)
-
     def hessian_times(self, x: Float[Array, "reduced"] | None, y: PerValue | None) -> Float[Array, "groups c"]:
-        return self._product(x, y, to_eliminated=False)[0]
+        by_group = None if x is None else PerGroup(take(x, self.columns))
+        return self.sum(_reduced_product, by_group, y, self.curvature, eliminated=0)[0]
 
     def coupling_times(self, x: Float[Array, "reduced"]) -> PerAxis:
-        return self._product(x, None, to_eliminated=True)[1]
+        return self.sum(_eliminated_product, PerGroup(take(x, self.columns)), self.curvature, eliminated=self.e)[1]
 
     def reduced_blocks(self, root: PerValue | None) -> Float[Array, "groups c c"]:
         pairs = lower_triangle(self.c)

@@ -62,6 +62,10 @@ class _WideRowModel(RowModel):
     def hessian_times(self, step: Float[Array, "c+e"], curvature: Array | None) -> Float[Array, "c+e"]:
         return (self.gauss_newton + (0 if curvature is None else curvature * self.second_order)) @ step
 
+    def terms_and_hessians(self, axes: Array | None, curvature: Array | None) -> Any:
+        hessians = [self.gauss_newton, None if curvature is None else self.second_order]
+        return self.first_terms(axes, curvature), jax.tree.map(lambda x: x[: self.reduced_size], hessians)
+
 
 @pytree
 class StoredFactor(LinearizedFactor):
@@ -86,14 +90,12 @@ class StoredFactor(LinearizedFactor):
         return self._sums(self.factor.vmap(*self.for_rows(_WideRowModel, method, *arguments)), eliminated)
 
     def first_terms(self, axes: PerValue | None, eliminated: int) -> tuple[Self, Sums]:
-        def linearize(model: _WideRowModel, axes: Array | None, curvature: Array | None) -> Any:
-            hessians = [model.gauss_newton, None if curvature is None else model.second_order]
-            return model.first_terms(axes, curvature), jax.tree.map(lambda x: x[: self.c], hessians)
-
         def blocks(rows: Float[Array, "tiles rows c c+e"]) -> _Blocks:
             return _Blocks(self._by_group(rows[..., : self.c]), rows[..., self.c :])
 
-        terms, hessians = self.factor.vmap(*self.for_rows(_WideRowModel, linearize, axes, self.curvature))
+        terms, hessians = self.factor.vmap(
+            *self.for_rows(_WideRowModel, _WideRowModel.terms_and_hessians, axes, self.curvature)
+        )
         first, second = jax.tree.map(blocks, hessians)
         return dataclasses.replace(self, gauss_newton=first, second_order=second), self._sums(terms, eliminated)
 

@@ -30,7 +30,10 @@ _KEPT_UNKNOWNS = 1500
 
 @pytree
 class LinearSolver:
-    """`stronger` takes over once the system has proved ill-conditioned, if it `suits` the graph."""
+    """A way to solve the reduced system.
+
+    `stronger` takes over once the system has proved ill-conditioned, if it `suits` the graph.
+    """
 
     kind: str = static()
     structure: Structure | None = None
@@ -39,6 +42,7 @@ class LinearSolver:
 
     @property
     def is_exact(self) -> bool:
+        """Whether `invert` gives the inverse itself. A guessed structure, which has no checksum, may miss entries."""
         return self.kind == "dense" or (self.structure is not None and self.structure.checksum is not None)
 
     def gives_way(self, ill_conditioned: Bool[Array, ""]) -> Bool[Array, ""]:

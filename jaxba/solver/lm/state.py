@@ -21,7 +21,10 @@ RUNNING = int(Status.MAX_ITERATIONS)  # which is the right status if the loop en
 
 @pytree
 class Settings:
-    """Those of one stage, which has one precision. `plan.py` chooses them."""
+    """Those of one run of the loop, a stage. A solve has a second if float32 or PCG proves too weak.
+
+    `plan.py` chooses them.
+    """
 
     method: Method
     control: Control  # to start with
@@ -33,8 +36,8 @@ class Settings:
     capacity: int = static()  # of the history
     stiff: bool = static()  # a graph of edges, whose weights may differ by many orders
     # With either of these, the loop stops at PRECISION_LIMIT as soon as the next stage would do better.
-    may_widen: Bool[Array, ""] = np.False_  # it has float64
-    may_strengthen: Bool[Array, ""] = np.False_  # it has a stronger linear solver
+    may_widen: Bool[Array, ""] = np.False_  # the next stage has float64
+    may_strengthen: Bool[Array, ""] = np.False_  # the next stage has a stronger linear solver
     polish: Bool[Array, ""] = np.False_  # go on past the tolerance, to where the gradient has nearly vanished
 
     @property

@@ -48,7 +48,7 @@ def check_stopping(
     report: Report,
     stalled: Bool[Array, ""],
 ) -> State:
-    """`after`, with its status. Each rule is a row of `reasons`, and the first that holds decides."""
+    """`after`, with its status. The first of the `rules` that holds decides."""
     floor, noise, negligible, polished = thresholds
     control, cost = after.control, after.evaluation.cost
 
@@ -66,11 +66,11 @@ def check_stopping(
     at_floor = (cost <= 4 * floor) & (outcome.predicted <= 4 * floor)
     needs_next_stage = (settings.may_widen | settings.may_strengthen) & control.ill_conditioned
     needs_next_stage |= settings.may_widen & converged & (floor > 10 * negligible)
-    reasons = {
-        Status.EXACT_FIT: lax.cond(at_floor, fits_exactly, lambda *_: False, *lax.stop_gradient((problem, cost))),
-        Status.PRECISION_LIMIT: at_floor | needs_next_stage | (control.at_limit & ~converged),
-        Status.CONVERGED: converged,
-        Status.STALLED: stalled,
-    }
-    status = first_true([(holds, int(reason)) for reason, holds in reasons.items()], RUNNING)
+    rules = [
+        (lax.cond(at_floor, fits_exactly, lambda *_: False, *lax.stop_gradient((problem, cost))), Status.EXACT_FIT),
+        (at_floor | needs_next_stage | (control.at_limit & ~converged), Status.PRECISION_LIMIT),
+        (converged, Status.CONVERGED),
+        (stalled, Status.STALLED),
+    ]
+    status = first_true([(holds, int(status)) for holds, status in rules], RUNNING)
     return dataclasses.replace(after, settled=settled, status=status.astype(after.status.dtype))
