@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
@@ -31,6 +32,19 @@ from jaxba.solver.solve import solve_problem
 Model = TypeVar("Model", Scene, DepthScene, PoseGraph, Problem)
 
 
+@jax.custom_jvp
+def _gradient_code(code: Array, gauge_suits: Array, cost: Array) -> Array:
+    """Only a solve whose `cost` is being differentiated reads `gauge_suits`, so no other has to compile it."""
+    return code
+
+
+@_gradient_code.defjvp
+def _gradient_code_jvp(primals: Any, tangents: Any) -> Any:
+    code, gauge_suits, _ = primals
+    in_doubt = (code == int(GradientStatus.EXACT)) & ~gauge_suits
+    return jnp.where(in_doubt, int(GradientStatus.INACCURATE), code), tangents[0]
+
+
 @exact_products
 def _program(job: Job) -> Result[Values]:
     """All that is compiled: the solver's steps, with the gauge rules between them."""
@@ -39,8 +53,7 @@ def _program(job: Job) -> Result[Values]:
     working, restore = scene_rule.enter(clean)
     result = job.minimize(working)
     solution, gauge_suits = restore(with_angles_wrapped(clean.problem, result.solution))
-    in_doubt = isinstance(job.gradient, Implicit) & (result.gradient_code == int(GradientStatus.EXACT)) & ~gauge_suits
-    code = jnp.where(in_doubt, int(GradientStatus.INACCURATE), result.gradient_code)
+    code = _gradient_code(result.gradient_code, gauge_suits | isinstance(job.gradient, Unrolled), result.cost)
     return job.finish(clean, dataclasses.replace(result, solution=solution, gradient_code=code))
 
 

@@ -5,7 +5,7 @@ and each residual that depends on the frame gives one linear condition on them, 
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxba.arrays import Array, max_at, outer, positive, pytree, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.parts import Parts, largest_read
-from jaxba.models.gauge.roles import Measures, Role, measures, moved, scene_names, slot_roles
+from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
 from jaxba.solver.backend import invert_small
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.rows import Row, for_each_row, readers
@@ -52,30 +52,34 @@ def informed_residual(factor: Factor, row: Row, values: list[Array]) -> Float[Ar
     return residual if len(residual) <= 7 else mixture @ residual
 
 
-def sensitivities(problem: Problem, factor: Factor, length: Float[Array, ""]) -> tuple[Array, Float[Array, "*rows"]]:
-    """Each row's conditions, `[*rows, k, 7]`, and what they were divided by: its response to moving one slot at a time.
+class Response(NamedTuple):
+    """How the rows of a factor respond to a small similarity."""
 
-    A shift is measured in units of `length`, the size of the coordinates.
-    """
+    conditions: Float[Array, "*rows k 7"]
+    size: Float[Array, "*rows"]  # what they were divided by: the response to moving one slot at a time
+    residual: Float[Array, "*rows k"]
 
-    identity = np.eye(3, dtype=length.dtype)
+
+def response(problem: Problem, factor: Factor, length: Float[Array, ""]) -> Response:
+    """A shift is measured in units of `length`, the size of the coordinates."""
+
+    def nudged(role: Role, values: Array, steps: Float[Array, "slots 7"]) -> Array:
+        turns = so3.hat(steps[:, 3:6])
+        return moved(role, values, Similarity(1 + steps[:, 6], so3.identity(turns) + turns, length * steps[:, :3]))
 
     def of_row(row: Row, values: list[Array]) -> Any:
-        def residual(steps: list[Float[Array, "7"]]) -> Array:
-            similarities = [Similarity(1 + x[6], identity + so3.hat(x[3:6]), length * x[:3]) for x in steps]
-            return informed_residual(factor, row, list(map(moved, slot_roles(problem, factor), values, similarities)))
+        def residual(steps: Float[Array, "slots 7"]) -> tuple[Array, ...]:
+            return (informed_residual(factor, row, by_role(nudged, slot_roles(problem, factor), values, steps)),) * 2
 
-        by_slot = jnp.stack(jax.jacrev(residual)([jnp.zeros(7, length.dtype)] * len(values)))
-        size = abs(jax.lax.stop_gradient(by_slot)).sum((0, 2)).max()
-        conditions = by_slot.sum(0) / positive(size)
-        return where(abs(conditions).max(1) > 100 * jnp.finfo(size.dtype).eps, conditions, 0), size
+        by_slot, value = jax.jacrev(residual, has_aux=True)(jnp.zeros((len(values), 7), length.dtype))
+        size = abs(jax.lax.stop_gradient(by_slot)).sum((1, 2)).max()
+        conditions = by_slot.sum(1) / positive(size)
+        return Response(where(abs(conditions).max(1) > 100 * jnp.finfo(size.dtype).eps, conditions, 0), size, value)
 
     return for_each_row(problem, factor, of_row)
 
 
-def _conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
-    for factor in frame_dependent(problem):
-        yield largest_read(problem, factor, parts.cameras), sensitivities(problem, factor, length)[0]
+def _fixed_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
     for name, variable in problem.variables.items():
         if variable.role not in (Role.CAMERA, Role.POINT) or (variable.fixed is None and variable.axes is None):
             continue
@@ -111,7 +115,7 @@ def _null_projector(gram: Float[Array, "parts 3 3"], noise: Float[Array, "parts"
     floor = noise + 30 * jnp.finfo(gram.dtype).eps * jnp.trace(gram, 0, 1, 2)
 
     def deflate(_: int, projector: Array) -> Array:
-        rest = so3.multiply(so3.multiply(projector, gram), projector)
+        rest = projector @ gram @ projector
         diagonal = rest.diagonal(0, 1, 2)
         column = where(np.arange(3)[None] == diagonal.argmax(1, keepdims=True), rest, 0).sum(1)
         column = where(diagonal.max(1) > floor, column / positive(diagonal.max(1, keepdims=True)), 0)
@@ -120,25 +124,28 @@ def _null_projector(gram: Float[Array, "parts 3 3"], noise: Float[Array, "parts"
     return jax.lax.fori_loop(0, 3, deflate, jnp.broadcast_to(so3.identity(gram), gram.shape))
 
 
-def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Freedom:
+def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[Freedom, list[Response]]:
+    """Also the responses of the factors that may depend on the frame."""
     count, dtype = len(parts.labels), length.dtype
     lengths = (parts.total_of(cameras, x.astype(np.int32)) for cameras, x in _lengths(problem, parts))
     scale = sum(lengths, np.zeros(count, np.int32)) == 0
-    conditions = list(_conditions(problem, parts, length))
+    responses = [response(problem, factor, length) for factor in frame_dependent(problem)]
+    cameras = (largest_read(problem, factor, parts.cameras) for factor in frame_dependent(problem))
+    conditions = [*zip(cameras, (x.conditions for x in responses)), *_fixed_conditions(problem, parts, length)]
     if not conditions:
         everything = jnp.broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
-        return Freedom(everything, everything, scale, None)
+        return Freedom(everything, everything, scale, None), []
 
     rows = sum(parts.total_of(i, (x != 0).any((-2, -1)).astype(dtype)) for i, x in conditions)
     noise = (30 * jnp.finfo(dtype).eps) ** 2 * rows
-    gram: Array = sum(parts.total_of(i, so3.multiply(x[..., :3].mT, x)) for i, x in conditions)
+    gram: Array = sum(parts.total_of(i, outer(x).sum(-3)[..., :3, :]) for i, x in conditions)
     shift = _null_projector(gram[..., :3], noise)
-    compensation = -so3.multiply(invert_small(gram[..., :3] + shift) - shift, gram[..., 3:])
+    compensation = (shift - invert_small(gram[..., :3] + shift)) @ gram[..., 3:]
     # From the rows and not from their sums, in which a short baseline would be lost to rounding.
     rest = [(i, x[..., 3:] + so3.multiply(x[..., :3], parts.at(i, compensation))) for i, x in conditions]
-    gram = sum(parts.total_of(i, so3.multiply(x.mT, x)) for i, x in rest)
+    gram = sum(parts.total_of(i, outer(x).sum(-3)) for i, x in rest)
     turn = _null_projector(gram[:, :3, :3], noise)
-    return Freedom(shift, turn, scale & (gram[:, 3, 3] <= noise), length * compensation)
+    return Freedom(shift, turn, scale & (gram[:, 3, 3] <= noise), length * compensation), responses
 
 
 def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freedom) -> Bool[Array, "cameras 6"]:
@@ -146,7 +153,7 @@ def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freed
     count, rotations = len(poses), poses[..., :3]
 
     def nearest_axes(projector: Float[Array, "parts 3 3"]) -> Bool[Array, "cameras 3"]:
-        shares = (so3.multiply(rotations, projector) * rotations).sum(2) - _TIE_BREAKS
+        shares = (rotations @ projector * rotations).sum(2) - _TIE_BREAKS
         ranks = (shares[:, None] > shares[..., None]).sum(2)
         return parts.leads[:, None] & (ranks < jnp.round(shares.sum(1, keepdims=True)))
 

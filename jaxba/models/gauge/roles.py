@@ -1,8 +1,10 @@
 """What a problem can say about the meaning of its variables and factors."""
 
 import enum
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -78,6 +80,16 @@ def measures(problem: Problem, factor: Factor) -> enum.Enum | None:
     if (shape := IN_THE_WORLD.get(factor.measures)) and np.shape(factor.data)[1:] != shape:
         raise ValueError(f"a factor with {factor.measures} needs data of shape {shape} for each row")
     return Measures.SHAPE if roles <= {None, Role.INVARIANT} else None if None in roles else factor.measures
+
+
+def by_role(function: Callable[..., Array], roles: Sequence[Any], *per_slot: Sequence[Array]) -> list[Array]:
+    """`function(role, *stacks)` on all slots of a role at once, so that many slots make no larger a program."""
+    results = list(per_slot[0])
+    for role in _SHAPES:
+        if slots := [slot for slot, other in enumerate(roles) if other is role]:
+            for slot, result in zip(slots, function(role, *(jnp.stack([x[i] for i in slots]) for x in per_slot))):
+                results[slot] = result
+    return results
 
 
 def moved(role: enum.Enum | None, values: Float[Array, "..."], similarity: Similarity) -> Float[Array, "..."]:

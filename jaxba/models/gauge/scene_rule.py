@@ -14,10 +14,10 @@ from jaxtyping import Bool, Float
 from jaxba.arrays import Array, Values, positive, take, where
 from jaxba.geometry import se3
 from jaxba.models.gauge.anchors import PointAnchors, nearest_cameras
-from jaxba.models.gauge.freedom import frame_dependent, freedom, informed_residual, redundant_axes, sensitivities
+from jaxba.models.gauge.freedom import Response, frame_dependent, freedom, informed_residual, redundant_axes
 from jaxba.models.gauge.parts import Parts, components, observers
 from jaxba.models.gauge.restore import Geometry, restoring_similarity
-from jaxba.models.gauge.roles import Measures, Role, measures, moved, scene_names, slot_roles
+from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
 from jaxba.solver.devices import collectives
 from jaxba.solver.job import CleanProblem
 from jaxba.solver.manifolds import EUCLIDEAN
@@ -47,7 +47,7 @@ class _InCallersFrame:
 
     def __call__(self, *arguments: Any) -> Array:
         (origin, *parameters), count = arguments[-1], len(self.roles)
-        values = [_shifted(role, x, origin) for role, x in zip(self.roles, arguments)]
+        values = by_role(lambda role, x: _shifted(role, x, origin), self.roles, arguments[:count])
         return self.function(*values, *arguments[count:-1], *(x for x in parameters if x is not None))
 
 
@@ -83,16 +83,14 @@ def _origin(start: Geometry, observed: Bool[Array, "cameras"]) -> Float[Array, "
     return weighted / positive(total)
 
 
-def _keeps_residuals(problem: Problem, restored: Values, length: Float[Array, ""]) -> Bool[Array, ""]:
+def _keeps_residuals(restored: Problem, before: list[Response]) -> Bool[Array, ""]:
     """The freedom was measured to first order, so a residual with a kink or a curve may yet feel the finite move."""
 
-    def kept(factor: Factor) -> Array:
-        states = problem, problem.with_values(restored)
-        before, after = (for_each_row(x, factor, lambda *row: informed_residual(factor, *row)) for x in states)
-        allowed = jnp.finfo(length.dtype).eps ** 0.5 * sensitivities(problem, factor, length)[1]
-        return (abs(after - before).max(-1) <= allowed).all()
+    def kept(factor: Factor, before: Response) -> Array:
+        after = for_each_row(restored, factor, lambda *row: informed_residual(factor, *row))
+        return (abs(after - before.residual).max(-1) <= jnp.finfo(after.dtype).eps ** 0.5 * before.size).all()
 
-    return collectives.everywhere(jnp.array([kept(factor) for factor in frame_dependent(problem)]).all())
+    return collectives.everywhere(jnp.array(list(map(kept, frame_dependent(restored), before))).all())
 
 
 def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
@@ -124,18 +122,17 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
     reach = abs(start.poses[..., 3]).max(1) + parts.to_cameras(1 / start.mean_over_points(parts, start.inverse_depths))
     undeclared = any(measures(given, factor) is None for factor in given.factors)
     length = lax.stop_gradient(reach.mean(where=observed) + undeclared * abs(origin).max())
-    free = freedom(problem, parts, length)
+    free, measured = freedom(problem, parts, length)
 
     def restore(values: Values) -> tuple[Values, Bool[Array, ""]]:
-        solved = problem.with_values(values)
-        left = freedom(solved, parts, length) if frame_dependent(problem) else free
+        left, responses = freedom(problem.with_values(values), parts, length) if measured else (free, [])
         similarity = restoring_similarity(parts, start, _geometry(names, cameras, values), left)
         restored, kept = dict(values), np.True_
         for role, name in names.items():
             each = jax.tree.map(lambda x, index=cameras[name]: parts.at(index, x), similarity)
             restored[name] = where(cameras[name] >= 0, moved(role, values[name], each), values[name])
-        if frame_dependent(problem):
-            kept = _keeps_residuals(*lax.stop_gradient((solved, restored)), length)
+        if measured:
+            kept = _keeps_residuals(*lax.stop_gradient((problem.with_values(restored), responses)))
             restored = jax.tree.map(lambda new, old: jnp.where(kept, new, old), restored, values)
         return _all_shifted(given, restored, origin), kept & (left.dimension >= free.dimension).all()
 
