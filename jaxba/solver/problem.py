@@ -193,10 +193,8 @@ class Problem:
     """Named variables and the factors over them. `solve` returns it with the values replaced.
 
     Example:
-        def difference(value, measured):  # for one row
-            return value - measured
-
-        factor = jaxba.Factor(difference, (jaxba.Slot("x", np.array([0, 0])),), data=np.array([[1.0], [3.0]]))
+        slots = (jaxba.Slot("x", np.array([0, 0])),)  # two rows, which read the same value
+        factor = jaxba.Factor(lambda x, measured: x - measured, slots, data=np.array([[1.0], [3.0]]))
         problem = jaxba.Problem({"x": jaxba.Variable(np.zeros((1, 1)))}, (factor,))
         assert np.allclose(jaxba.solve(problem).solution.values["x"], 2, atol=1e-3)
     """

@@ -166,3 +166,49 @@ def test_roles_are_checked():
     twice = problem.variables | {"more": dataclasses.replace(problem.variables["poses"])}
     with pytest.raises(ValueError, match="only one variable can be"):
         jaxba.solve(jaxba.Problem(twice, problem.factors))
+
+
+def rig_in_two_parts():
+    """Two copies of a scene that share their sensors and nothing else."""
+    scene = reference.base()[1]
+    frames, sensors = np.array([0, 0, 1, 2, 3]), np.array([0, 1, 0, 0, 0])
+    mounts = np.stack([np.eye(3, 4), se3.compose(scene.extrinsics[1], se3.inverse(scene.extrinsics[0]))])
+    poses, intrinsics, points, pixels = (
+        np.r_[x, x] for x in (scene.extrinsics[[0, 2, 3, 4]], scene.intrinsics, scene.points, scene.pixels)
+    )
+    indices = np.r_[scene.image_index, scene.image_index + 5], np.r_[scene.point_index, scene.point_index + 20]
+    rig = {"cam_from_rig": mounts, "frame_index": np.r_[frames, frames + 4], "sensor_index": np.r_[sensors, sensors]}
+    return jaxba.Scene.from_observations(poses, intrinsics, points, *indices, pixels, **rig)
+
+
+@pytest.mark.slow
+def test_priors_on_a_shared_rig_hold_their_own_part():
+    scene = rig_in_two_parts()
+    known = jaxba.priors.position(np.arange(5), reference.centers(scene.extrinsics)[:5], sigma=0.1)
+    found = jaxba.covariance(scene.replace(priors=[known]), fixed=jaxba.Fixed(intrinsics=True, rigs=True))
+    assert found.gauge == "relative to pose 7"
+
+
+def difference(a, b, measured):
+    return a - b - measured
+
+
+@pytest.mark.slow
+def test_a_window_holds_a_point_that_a_factor_ties_to_one_of_its_own():
+    problem = synthetic.sequence(16, 300)[0].to_problem(jaxba.Fixed(intrinsics=True))
+    rows, points = problem.factors[0], dataclasses.replace(problem.variables["points"], eliminate=False)
+    slots = (*(jaxba.Slot(x.variable, x.index[rows.groups]) for x in rows.slots[:2]), rows.slots[2])
+    tie = jaxba.Factor(
+        difference, (jaxba.Slot("points", np.array([0])), jaxba.Slot("points", np.array([299]))), np.ones((1, 3))
+    )
+    problem = jaxba.Problem(
+        problem.variables | {"points": points}, (dataclasses.replace(rows, slots=slots, groups=None), tie)
+    )
+    solved = jaxba.LocalAdjuster(max_iterations=2).solve(problem, [0, 1]).solution.values["points"]
+    assert (solved[0] != points.values[0]).all()
+    assert_array_equal(solved[299], points.values[299])
+
+
+def test_a_problem_with_a_jax_mask_can_be_closed_over():
+    problem = START.to_problem(jaxba.Fixed(poses=jnp.arange(5) < 1))
+    assert jax.eval_shape(lambda: jaxba.solve(problem).cost).shape == ()

@@ -79,6 +79,12 @@ def response(problem: Problem, factor: Factor, length: Float[Array, ""]) -> Resp
     return for_each_row(problem, factor, of_row)
 
 
+def _row_cameras(problem: Problem, factor: Factor, parts: Parts) -> Int[Array, "*rows"]:
+    """A camera of each active row's part. Several parts may share a mount, so one decides only where it is alone."""
+    tables = {name: x for name, x in parts.cameras.items() if problem.variables[name].role is not Role.MOUNT}
+    return largest_read(problem, factor, tables if any(x.variable in tables for x in factor.slots) else parts.cameras)
+
+
 def _fixed_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
     for name, variable in problem.variables.items():
         if variable.role not in (Role.CAMERA, Role.POINT) or (variable.fixed is None and variable.axes is None):
@@ -96,7 +102,7 @@ def _lengths(problem: Problem, parts: Parts) -> Iterator[tuple[Int[Array, "*n"],
     """The rows and values that set the scale and nothing else, beside their cameras."""
     names = scene_names(problem)
     for factor in problem.factors:
-        cameras = largest_read(problem, factor, {k: x for k, x in parts.cameras.items() if k != names.get(Role.MOUNT)})
+        cameras = _row_cameras(problem, factor, parts)
         if measures(problem, factor) is Measures.LENGTH:
             yield cameras, factor.active() if factor.has_length is None else factor.has_length
         for reader in (x for x in readers(problem, factor) if x.name == names.get(Role.MOUNT)):
@@ -130,7 +136,7 @@ def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[F
     lengths = (parts.total_of(cameras, x.astype(np.int32)) for cameras, x in _lengths(problem, parts))
     scale = sum(lengths, np.zeros(count, np.int32)) == 0
     responses = [response(problem, factor, length) for factor in frame_dependent(problem)]
-    cameras = (largest_read(problem, factor, parts.cameras) for factor in frame_dependent(problem))
+    cameras = (_row_cameras(problem, factor, parts) for factor in frame_dependent(problem))
     conditions = [*zip(cameras, (x.conditions for x in responses)), *_fixed_conditions(problem, parts, length)]
     if not conditions:
         everything = jnp.broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))

@@ -43,10 +43,13 @@ def with_first_poses_held(problem: Problem) -> Problem:
             own = [reader for reader in readers(problem, factor) if reader.name == name]
             if own and measures(problem, factor) is not Measures.SHAPE:
                 held |= own[0].any(_depends_on_frame(*jax.lax.stop_gradient((problem, factor)), group))
-        labels, count = components(problem, name, observed_values(problem)[name]), len(order)
+        observed, count = observed_values(problem)[name], len(order)
+        labels = components(problem, name, observed)
         # In each part, the largest key is that of a held pose, or else that of the first.
         keys = jnp.where(held, count + 1, count - order)
-        variables[name] = variables[name].holding(count - order == take(max_at(count, labels, keys), labels))
+        variables[name] = variables[name].holding(
+            observed & (count - order == take(max_at(count, labels, keys), labels))
+        )
     return Problem(variables, problem.factors)
 
 

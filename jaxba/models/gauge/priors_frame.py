@@ -31,7 +31,7 @@ def limits(problem: Problem) -> Limits:
 
     def any_of(choices: list[Any]) -> Bool[Array, ""]:
         """It is concrete unless a traced choice decides it."""
-        if any(not is_traced(x) and np.any(x) for x in choices):
+        if any(not is_traced(x) and np.asarray(x).any() for x in choices):
             return np.True_
         return namespace(choices).asarray([namespace(x).any(x) for x in choices]).any()
 

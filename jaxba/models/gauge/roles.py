@@ -11,7 +11,7 @@ from jaxtyping import Float
 from jaxba.arrays import Array
 from jaxba.geometry import se3
 from jaxba.geometry.similarity import Similarity
-from jaxba.solver.manifolds import POSE
+from jaxba.solver.manifolds import EUCLIDEAN, POSE
 from jaxba.solver.problem import Factor, Problem
 
 
@@ -20,8 +20,8 @@ class Role(enum.Enum):
 
     Attributes:
         CAMERA: Camera-from-world or rig-from-world poses, on the manifold `POSE`.
-        MOUNT: Camera-from-rig poses.
-        POINT: Positions in the world, `[n, 3]`.
+        MOUNT: Camera-from-rig poses, on `POSE` too.
+        POINT: Positions in the world, `[n, 3]`, on the manifold `EUCLIDEAN`.
         INVERSE_DEPTH: `[n, 1]`, each in the axes of some camera.
         BODY: The world-from-body poses of a pose graph.
         INVARIANT: What no such change affects, such as a calibration. Only this role may occur twice in a problem.
@@ -55,19 +55,23 @@ class Measures(enum.Enum):
 
 # What ties a problem to the world's frame, and the shape of a row's data.
 IN_THE_WORLD: dict[Any, Any] = {Measures.POSITION: (3,), Measures.DIRECTION: (6,), Measures.ORIENTATION: (3, 3)}
+_MANIFOLDS = {Role.CAMERA: POSE, Role.MOUNT: POSE, Role.POINT: EUCLIDEAN}
 _SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,)}
 
 
 def scene_names(problem: Problem) -> dict[Role, str]:
-    """The variable in each role that follows a similarity. It is empty unless there are cameras and points."""
+    """The variable in each role that follows a similarity. It is empty unless there are cameras and points.
+
+    It is empty too if one is on a manifold of the user's, which a similarity might take its values off.
+    """
     names: dict[Role, str] = {}
     for name, variable in problem.variables.items():
         role: Any = variable.role
         if role in _SHAPES and (names.setdefault(role, name) != name or variable.values.shape[1:] != _SHAPES[role]):
             raise ValueError(f"{name!r}: only one variable can be {role}, and each value has shape {_SHAPES[role]}")
     has_points = (Role.POINT in names) != (Role.INVERSE_DEPTH in names)
-    has_cameras = Role.CAMERA in names and problem.variables[names[Role.CAMERA]].manifold == POSE
-    return names if has_points and has_cameras else {}
+    usual = all(problem.variables[names[role]].manifold == x for role, x in _MANIFOLDS.items() if role in names)
+    return names if has_points and Role.CAMERA in names and usual else {}
 
 
 def slot_roles(problem: Problem, factor: Factor) -> tuple[enum.Enum | None, ...]:

@@ -20,7 +20,6 @@ from jaxba.models.gauge.restore import Geometry, restoring_similarity
 from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
 from jaxba.solver.devices import collectives
 from jaxba.solver.job import CleanProblem
-from jaxba.solver.manifolds import EUCLIDEAN
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.rows import for_each_row
 
@@ -110,7 +109,7 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
 
     variable = problem.variables[points]
     is_whole = variable.axes is None and (variable.fixed is None or variable.fixed.ndim == 1)
-    if Role.POINT in names and variable.eliminate and is_whole and variable.manifold == EUCLIDEAN:
+    if Role.POINT in names and variable.eliminate and is_whole:
         anchored = dataclasses.replace(variable, anchors=PointAnchors(cameras[points], points, poses))
         problem = Problem(problem.variables | {points: anchored}, problem.factors)
     centred = dataclasses.replace(clean, problem=problem)

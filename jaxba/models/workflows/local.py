@@ -67,6 +67,7 @@ class LocalAdjuster:
         for number, factor in enumerate(problem.factors):
             sizes["rows", number] = factor.row_shape[0], _LEAST_OTHERS if factor.groups is None else _LEAST_ROWS  # type: ignore[index]
         old, slack = self._capacities, 1.5 if max(map(len, needs.values())) < 200_000 else 1.15
+        old |= {key: 0 for key, (total, _) in sizes.items() if not total}  # there is nothing to repeat
         if any(len(index) > old.get(key, -1) for key, index in needs.items()):
             for key, index in needs.items():  # all grow at once
                 total, least = sizes.get(key, (2, _LEAST_OTHERS))
@@ -119,7 +120,8 @@ def _as_list(problem: Problem, factor: Factor) -> Factor:
     (groups, columns), run = np.nonzero(factor.active()), factor.row_shape[1]
     shared = problem.eliminated_slot(factor)
     slots = tuple(Slot(x.variable, x.index[groups] * run + columns) if x is shared else x for x in factor.slots)
-    rows = jax.tree.map(lambda x: x[groups, columns], factor.per_row) | {"groups": groups.astype(np.int32)}
+    rows = jax.tree.map(lambda x: x[groups, columns], factor.per_row)
+    rows["groups"] = groups.astype(np.int32) if factor.slots != (shared,) else None
     return dataclasses.replace(factor, slots=slots, grid=False, **rows)
 
 
@@ -153,9 +155,11 @@ def _window(problem: Problem, poses: str, moving: Bool[Array, "cameras"], points
 
 
 def _shared(problem: Problem, needs: Indices) -> dict[str, Bool[Array, "n"]]:
-    """The values, besides cameras and points, that rows outside the window read."""
+    """The values that rows outside the window read, besides cameras and eliminated points."""
     outside = [f.active() & ~_marked(f.row_shape[0], needs["rows", n]) for n, f in enumerate(problem.factors)]
-    names = (name for name, v in problem.variables.items() if v.role in (None, Role.MOUNT, Role.INVARIANT))
+    names = (
+        name for name, v in problem.variables.items() if v.role is not Role.CAMERA and not (v.role and v.eliminate)
+    )
     return _read_by(problem, outside, *names)
 
 
