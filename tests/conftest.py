@@ -8,12 +8,15 @@ from hypothesis import settings
 
 # Tracing and compiling take most of a test's time, and small inputs run fast however they were compiled. These settings
 # make a program three times as quick to build. With XLA_FLAGS set, even to nothing, tests compile as users do.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1 "
+FLAGS = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_disable_hlo_passes=while-loop-invariant-code-motion,while-loop-constant-sinking,simplify-while-loops",
-)
+]
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 gc.set_threshold(200_000, 50, 1000)
 
