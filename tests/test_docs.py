@@ -55,7 +55,7 @@ def test_public_names_have_docstrings():
 
 def test_the_reference_is_that_of_the_docstrings():
     pytest.importorskip("torch", reason='PyTorch is absent: pip install ".[torch]"')
-    page = runpy.run_path(ROOT / "docs/api.py")["page"]()
+    page = runpy.run_path(str(ROOT / "docs/api.py"))["page"]()
     assert (ROOT / "docs/api.md").read_text() == page, "run python docs/api.py"
 
 
