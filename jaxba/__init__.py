@@ -11,11 +11,11 @@ from jaxba.geometry.lenses import Lens
 from jaxba.geometry.losses import Cauchy, CustomLoss, GemanMcClure, Huber, SoftL1, Squared, Tukey
 from jaxba.models import synthetic
 from jaxba.models.alignment import align_to_priors
+from jaxba.models.batch import pad, pad_to_standard, stack, unpad, unstack
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
-from jaxba.models.scene.batch import pad, stack, unstack
 from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import plan, solve
@@ -71,6 +71,7 @@ __all__ = [
     "load",
     "metrics",
     "pad",
+    "pad_to_standard",
     "plan",
     "plots",
     "priors",
@@ -83,6 +84,7 @@ __all__ = [
     "stack",
     "synthetic",
     "triangulate",
+    "unpad",
     "unstack",
     "write_report",
 ]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, dataclass_transform
@@ -18,6 +19,8 @@ type Values = dict[str, Array]  # an array for each variable, by name
 type PerAxis = list[Array]  # an array `[n]` for each axis of the eliminated variable
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_ALIGNMENT = 64
+_MANY = 1000  # from here on, NumPy spends more time on the entries of an array than on the call
 
 
 def static(**options: Any) -> Any:
@@ -37,7 +40,10 @@ def is_traced(*trees: Any) -> bool:
 
 def namespace(*trees: Any) -> Any:
     """NumPy for host data, which keeps float64 whatever JAX's settings; otherwise jax.numpy."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    for leaf in jax.tree_util.tree_leaves(trees):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
+            return jnp
+    return np
 
 
 def has_x64() -> bool:
@@ -49,7 +55,13 @@ def is_float(x: Array) -> bool:
 
 
 def cast_floats[T](tree: T, dtype: Any) -> T:
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else x, tree)
+    xp = namespace(tree)
+    return jax.tree.map(lambda x: xp.asarray(x, dtype) if is_float(x) else x, tree)
+
+
+def stop_gradient[T](tree: T) -> T:
+    """Host arrays stay on the host."""
+    return jax.lax.stop_gradient(tree) if is_traced(tree) else tree
 
 
 def renewed[T](tree: T) -> T:
@@ -96,6 +108,15 @@ def repeat[T](count: int, step: Callable[[T], T], x: T) -> T:
     return functools.reduce(lambda x, _: step(x), range(count), x)
 
 
+def repeat_while[T](goes_on: Callable[[T], Array], step: Callable[[T], T], x: T) -> T:
+    """The same for as long as a condition holds."""
+    if is_traced(x):
+        return jax.lax.while_loop(goes_on, step, x)
+    while goes_on(x):
+        x = step(x)
+    return x
+
+
 def where_unmasked(mask: Array | None, function: Callable[..., Array], arguments: Any, harmless: Any) -> Array:
     """`function(*arguments)` with zeros for masked rows, whose arguments are swapped first so that no NaN arises."""
     if mask is None:
@@ -111,26 +132,67 @@ def gate_gradient[T](is_open: Array, tree: T) -> T:
 
 def take(table: Array, index: Array) -> Array:
     """`table[index]` for indices known to be in range."""
+    if namespace(table, index) is np:
+        return look_up(table, index)
     return jnp.asarray(table).at[index].get(**IN_BOUNDS)
 
 
 def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, with indices clipped to the range. Host arrays stay on the host."""
-    return namespace(table, index).take(table, index, 0, mode="clip")
+    if (xp := namespace(table, index)) is jnp or table.ndim == 1 or np.size(index) < max(len(table), _MANY):
+        return xp.take(table, index, 0, mode="clip")
+    # With each number's values together in memory, NumPy works on them several times faster.
+    taken = np.moveaxis(table, 0, -1).take(index, -1, mode="clip")
+    return np.moveaxis(taken, tuple(range(-index.ndim, 0)), tuple(range(index.ndim)))
 
 
 def pad_rows(x: Array, count: int, value: int = 0) -> Array:
-    return namespace(x).pad(x, [(0, count)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
+    return grown(x, len(x) + count, value=value)
+
+
+def grown(x: Array, *sizes: int, value: int = 0) -> Array:
+    """With the leading axes padded to these sizes."""
+    if any(size < old for size, old in zip(sizes, x.shape)):
+        raise ValueError(f"cannot pad {x.shape[: len(sizes)]} to the smaller size {sizes}")
+    shape = *sizes, *x.shape[len(sizes) :]
+    if shape == x.shape:
+        return x
+    if namespace(x) is jnp:
+        return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)], constant_values=value)
+    # JAX uses an aligned array where it lies, so zeros that no one reads are never even given memory.
+    size = math.prod(shape) * x.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    padded = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(x.dtype).reshape(shape)
+    if value:
+        padded.fill(value)
+    padded[tuple(map(slice, x.shape))] = x
+    return padded
+
+
+def _at(operation: str, start: int, size: int, index: Array, values: Array) -> Array:
+    xp, shape = namespace(index, values), values.shape[index.ndim :]
+    bins = xp.full((size, *shape), start, values.dtype)
+    if xp is jnp:
+        return getattr(bins.at[index], operation)(values, **IN_BOUNDS)
+    # NumPy is fast with one axis only.
+    at, flat = (np.add if operation == "add" else np.maximum).at, bins.reshape(size, math.prod(shape))
+    values = np.broadcast_to(values, index.shape + shape).reshape(index.size, flat.shape[1])
+    if index.size < _MANY:
+        at(flat, index.ravel(), values)
+    else:
+        for column, terms in zip(flat.T, values.T):
+            at(column, index.ravel(), terms)
+    return bins
 
 
 def add_at(size: int, index: Array, values: Array) -> Array:
     """Sums `values` into `size` bins, for indices known to be in range."""
-    return jnp.zeros((size, *values.shape[index.ndim :]), values.dtype).at[index].add(values, **IN_BOUNDS)
+    return _at("add", 0, size, index, values)
 
 
 def max_at(size: int, index: Array, values: Array) -> Array:
     """The largest of the `values` in each of `size` bins, and at least -1."""
-    return jnp.full((size, *values.shape[index.ndim :]), -1, values.dtype).at[index].max(values, **IN_BOUNDS)
+    return _at("max", -1, size, index, values)
 
 
 def dot(a: Iterable[Array], b: Iterable[Array]) -> Array:

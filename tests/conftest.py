@@ -1,5 +1,7 @@
 import gc
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import jax
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 from jaxba.solver.backend.tuning import TUNINGS, backend_kind
+from jaxba.solver.programs import store
 
 # Tracing and compiling take most of a test's time, and small inputs run fast however they were compiled. These settings
 # make a program three times as quick to build. With XLA_FLAGS set, even to nothing, tests compile as users do.
@@ -29,6 +32,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if "JAXBA_CACHE" not in os.environ:  # workers and commands inherit it, and so share their programs
+        os.environ["JAXBA_CACHE"] = folder = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(folder))
     if config.getoption("--accelerator"):
         TUNINGS["cpu"] = TUNINGS["accelerator"]
 
@@ -79,4 +85,5 @@ def _release_programs():
     yield
     if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 32_000:
         jax.clear_caches()
+        store.forget()
         gc.collect()

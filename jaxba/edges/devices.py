@@ -1,8 +1,6 @@
 """Starts JAX on the device that a user asked for, or says why it cannot."""
 
 import logging
-import os
-from pathlib import Path
 
 import jax
 
@@ -29,9 +27,6 @@ def start_for_command(kind: str | None, cpu_devices: int | None = None) -> None:
     if kind:
         # JAX demands every platform that is listed, and reads "gpu" as all makers'. Left alone, it prefers any GPU.
         jax.config.update("jax_platforms", "" if kind == "gpu" else kind)
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxba"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_traceback_in_locations_limit", 0)
     require(kind)
     if jax.config.values["jax_logging_level"] in (None, "NOTSET"):

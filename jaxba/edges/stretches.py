@@ -7,17 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxba.models.solve import plan, solve
+from jaxba.models.solve import as_problem, plan, solve
+from jaxba.solver.plan import can_be_padded, row_count
 from jaxba.solver.result import Result, Status
 
 _LONGEST_STRETCH = 100  # the length of the history up to here shares one compiled program
+# A cautious guess at an iteration, in seconds a row, with and without points.
+_ROW_SECONDS = {True: 2e-6, False: 5e-5}
 
 
 def stretches(model: Any, max_iterations: int, seconds: Callable[[], float], **options: Any) -> Iterator[Result[Any]]:
     """The result so far after each stretch, the next of which should take at most `seconds()`."""
-    if not options.get("plan"):
+    problem = as_problem(model, None)
+    if not options.get("plan") and (options.get("devices") or not can_be_padded(problem)):
         options["plan"] = plan(model, options.get("linear_solver", "auto"), options.get("devices"))
-    last, stretch, done = options.pop("resume", None), 1, 0
+    affordable = seconds() / _ROW_SECONDS[bool(problem.eliminated)] / max(row_count(problem), 1000)
+    last, stretch, done = options.pop("resume", None), int(np.clip(affordable, 1, _LONGEST_STRETCH)), 0
     while True:
         began, before = time.perf_counter(), int(last.iterations) if last else 0
         yield (last := solve(model, max_iterations=min(stretch, max_iterations - done), resume=last, **options))

@@ -10,6 +10,8 @@ from jaxtyping import Float
 from jaxba.arrays import Array, is_traced, namespace
 from jaxba.geometry import se3, so3
 
+_QUADRATURE = np.polynomial.legendre.leggauss(14)
+
 
 class Similarity(NamedTuple):
     """x -> scale * rotation x + shift. Its leading axes broadcast against those of what it moves."""
@@ -37,7 +39,7 @@ def translation_map(turn: Float[Array, "n 3"], growth: Float[Array, "n"]) -> Flo
 
     Unlike its closed form, quadrature has no poles.
     """
-    nodes, weights = np.array(np.polynomial.legendre.leggauss(14), growth.dtype)[..., None]
+    nodes, weights = np.array(_QUADRATURE, growth.dtype)[..., None]
     times = (nodes + 1) / 2
     weights = weights / 2 * namespace(growth).exp(times * growth[None])
     return (weights[..., None, None] * so3.exp(times[..., None] * turn[None])).sum(0)

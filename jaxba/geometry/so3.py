@@ -7,6 +7,8 @@ from jaxtyping import Float
 
 from jaxba.arrays import Array, namespace, repeat
 
+_GENERATORS = np.cross(np.eye(3)[None], np.eye(3)[:, None])
+
 
 def multiply(a: Float[Array, "... i j"], b: Float[Array, "... j k"]) -> Float[Array, "... i k"]:
     """The matrix product, by multiply and add: exact on every device, and fast for tiny matrices."""
@@ -25,7 +27,7 @@ def inverse(rotation: Float[Array, "... 3 3"]) -> Float[Array, "... 3 3"]:
 
 def hat(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3"]:
     """The matrix of the cross product with `vector`."""
-    generators = np.cross(np.eye(3)[None], np.eye(3)[:, None]).astype(vector.dtype)
+    generators = _GENERATORS.astype(vector.dtype)
     return sum(vector[..., k, None, None] * generators[k][(None,) * (vector.ndim - 1)] for k in range(3))
 
 

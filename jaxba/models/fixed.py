@@ -55,7 +55,8 @@ class Fixed:
     def map_masks(self, function: Callable[[Array, str], Array]) -> "Fixed":
         """Changes each mask over "images", "points" or "cameras", which `function` gets beside it."""
         kinds = {"poses": "images", "points": "points"} | dict.fromkeys(_OF_CAMERAS, "cameras")
-        masks = {name: np.asarray(getattr(self, name)) for name in kinds}
+        choices = {name: getattr(self, name) for name in kinds}
+        masks = {name: x if hasattr(x, "ndim") else np.asarray(x) for name, x in choices.items()}
         return self.replace(**{name: function(mask, kinds[name]) for name, mask in masks.items() if mask.ndim})
 
     def tree_flatten(self) -> tuple[Any, Any]:

@@ -17,6 +17,7 @@ from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge import scene_rule
 from jaxba.models.gauge.graph_rule import with_angles_wrapped, with_first_poses_held
+from jaxba.models.gauge.roles import Measures, Role, measures
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
@@ -26,6 +27,7 @@ from jaxba.solver.job import Job
 from jaxba.solver.options import Implicit, Method, Options, Unrolled
 from jaxba.solver.plan import Plan, analyze, has_traced_indices
 from jaxba.solver.problem import Problem
+from jaxba.solver.programs.keys import is_own
 from jaxba.solver.result import GradientStatus, Result
 from jaxba.solver.solve import solve_problem
 
@@ -45,14 +47,24 @@ def _gradient_code_jvp(primals: Any, tangents: Any) -> Any:
 
 @exact_products
 def _program(job: Job) -> Result[Values]:
-    """All that is compiled: the solver's steps, with the gauge rules between them."""
+    """The solver's steps, with the gauge rules between them."""
     clean = job.clean()
     clean = dataclasses.replace(clean, problem=with_first_poses_held(clean.problem))
     working, restore = scene_rule.enter(clean)
     result = job.minimize(working)
     solution, gauge_suits = restore(with_angles_wrapped(clean.problem, result.solution))
-    code = _gradient_code(result.gradient_code, gauge_suits | isinstance(job.gradient, Unrolled), result.cost)
+    code = result.gradient_code
+    if is_traced(code):
+        code = _gradient_code(code, gauge_suits | isinstance(job.gradient, Unrolled), result.cost)
     return job.finish(clean, dataclasses.replace(result, solution=solution, gradient_code=code))
+
+
+def _suits_numpy(problem: Problem) -> bool:
+    """Whether the steps around the loop need no derivative of a residual, and none of the user's functions."""
+    has_bodies = any(variable.role is Role.BODY for variable in problem.variables.values())
+    known = (Measures.SHAPE,) if has_bodies else (Measures.SHAPE, Measures.LENGTH)
+    functions = [f for v in problem.variables.values() for f in (v.manifold.contains, v.manifold.project) if f]
+    return all(measures(problem, factor) in known for factor in problem.factors) and all(map(is_own, functions))
 
 
 def _aligning[**P, T](function: Callable[P, T]) -> Callable[P, T]:
@@ -113,7 +125,7 @@ def solve[Model: (Scene, DepthScene, PoseGraph, Problem)](
     if looks_suspicious(problem) and (fault := first_fault(problem, row_name(model))):
         raise ValueError(fault)  # without waiting for the compiler
     earlier: Any = resume and dataclasses.replace(resume, solution=as_problem(resume.solution, fixed).values)  # type: ignore[arg-type]
-    result = solve_problem(_program, problem, options, plan, earlier, devices)
+    result = solve_problem(_program, problem, options, plan, earlier, devices, _suits_numpy(problem))
     if not is_traced(result, problem) and not result.usable:
         fault = first_fault(problem, row_name(model))
         raise ValueError(fault or "the cost is not finite, the damping is negative, or the plan is for other indices")

@@ -115,7 +115,7 @@ def first_fault(problem: Problem, row_name: str) -> str | None:
 def has_sound_rows(problem: Problem) -> Bool[Array, ""]:
     """For traced arrays. A measurement that is not finite needs no test, since it shows in the cost."""
     found = [(bad & f.unmasked()).any() for f in problem.factors for bad, _ in _index_and_weight_faults(problem, f)]
-    return ~jnp.array(found, bool).any()
+    return ~namespace(problem).array(found, bool).any()
 
 
 def sound_values(variable: Variable) -> Bool[Array, "n"]:

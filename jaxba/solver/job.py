@@ -3,16 +3,30 @@
 A caller may change coordinates between these steps, as the gauge rule does.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import math
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool
 
-from jaxba.arrays import Array, Values, cast_floats, pad_rows, pytree, static, take, where
+from jaxba.arrays import (
+    Array,
+    Values,
+    cast_floats,
+    exact_products,
+    grown,
+    is_traced,
+    namespace,
+    pad_rows,
+    pytree,
+    static,
+    stop_gradient,
+    take,
+    where,
+)
 from jaxba.geometry.losses import Loss
 from jaxba.solver.backend.fusion import unfused
 from jaxba.solver.backend.tuning import VECTOR_MULTIPLE
@@ -21,12 +35,15 @@ from jaxba.solver.derivatives.implicit import minimize_implicitly
 from jaxba.solver.derivatives.unrolled import unroll
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.layout import Layout
-from jaxba.solver.factors.tiles import TiledProblem, tile
+from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, tile
 from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
 from jaxba.solver.options import Implicit, Unrolled
 from jaxba.solver.plan import layout_of, wide_size
 from jaxba.solver.problem import Factor, Problem, Slot, projected
+from jaxba.solver.programs.capacities import Capacities
+from jaxba.solver.programs.padding import padded_factor, padded_values, padded_variables
+from jaxba.solver.programs.store import run_for_host
 from jaxba.solver.rescoring import rescored
 from jaxba.solver.result import Result
 from jaxba.solver.rows import observed_values, readers
@@ -44,20 +61,26 @@ class CleanProblem:
     observed: dict[str, Bool[Array, "n"]]  # the values that some active row reads
     sound: Bool[Array, ""]  # the input needed no repair
     redundant: dict[str, Bool[Array, "n dof"]] | None = None  # axes that derivatives and covariances hold still
+    capacities: Capacities | None = None  # that `tiled` fills
+    _tiles: dict[Factor, TiledFactor] = dataclasses.field(default_factory=dict)  # which copies of this problem share
 
     @classmethod
-    def of(cls, given: Problem, layouts: tuple[Layout | None, ...], loss: Loss) -> "CleanProblem":
+    def of(
+        cls, given: Problem, layouts: tuple[Layout | None, ...], loss: Loss, capacities: Capacities | None = None
+    ) -> "CleanProblem":
         kept = [(f, x or layout_of(given, f)) for f, x in zip(given.factors, layouts) if math.prod(f.row_shape)]
         sound = has_sound_rows(Problem(given.variables, tuple(factor for factor, _ in kept)))
         for factor, layout in kept:
-            if layout:  # which may come from the plan of another graph
-                rows = jnp.maximum(layout.rows, 0)
+            if layout and not capacities:  # which may come from the plan of another graph
+                rows = namespace(layout).maximum(layout.rows, 0)
                 misplaced = (layout.rows >= 0) & (take(factor.groups, rows) != layout.groups[:, None])
                 sound &= ~(misplaced & take(factor.unmasked(), rows)).any()
         problem = Problem(given.variables, tuple(_in_range(given, factor) for factor, _ in kept))
 
         observed, values = observed_values(problem), {}
         for name, variable in given.variables.items():
+            if type(variable.values) is np.ndarray:  # NumPy is fastest along a long axis
+                variable = dataclasses.replace(variable, values=np.asfortranarray(variable.values))
             good = sound_values(variable)
             sound &= (good | ~observed[name]).all()
             values[name] = where(good & observed[name], variable.values, 1)
@@ -73,19 +96,36 @@ class CleanProblem:
 
         problem = Problem(given.variables, tuple(map(finished, problem.factors)))
         problem = problem.with_values(projected(given.variables, values))
-        return cls(problem, tuple(layout for _, layout in kept), observed, collectives.everywhere(sound))
+        return cls(
+            problem, tuple(layout for _, layout in kept), observed, collectives.everywhere(sound), None, capacities
+        )
 
     def tiled(self) -> TiledProblem:
-        problem = self.problem
-        factors = (tile(f, problem.variables, x, wide_size(problem, f)) for f, x in zip(problem.factors, self.layouts))
+        problem, capacities = self.problem, self.capacities
+        variables = padded_variables(problem.variables, capacities) if capacities else problem.variables
+
+        def filled(number: int) -> Factor:
+            factor = problem.factors[number]
+            return padded_factor(problem, factor, capacities.factors[number], False) if capacities else factor
+
+        def tiles(number: int, factor: Factor) -> TiledFactor:
+            if not capacities or factor not in self._tiles:
+                room = capacities and capacities.factors[number]
+                self._tiles[factor] = tile(
+                    filled(number), variables, self.layouts[number], wide_size(problem, factor), room
+                )
+            return self._tiles[factor]
+
+        factors = tuple(itertools.starmap(tiles, enumerate(problem.factors)))
         number = next((i for i, factor in enumerate(problem.factors) if factor.initializer), None)
-        alone = None if number is None else lax.stop_gradient(Problem(problem.variables, (problem.factors[number],)))
-        return TiledProblem(problem.variables, tuple(factors), self.sound, self.redundant, alone, number or 0)
+        alone = None if number is None else stop_gradient(Problem(variables, (filled(number),)))
+        redundant = self.redundant and {name: grown(x, len(variables[name])) for name, x in self.redundant.items()}
+        return TiledProblem(variables, factors, self.sound, redundant, alone, number or 0)
 
 
 def _in_range(problem: Problem, factor: Factor) -> Factor:
     def clipped(index: Array, limit: int) -> Array:
-        return jnp.clip(jnp.asarray(index, np.int32), 0, limit - 1)
+        return namespace(index).clip(index.astype(np.int32), 0, limit - 1)
 
     slots = tuple(Slot(reader.name, clipped(reader.index, reader.limit)) for reader in readers(problem, factor))
     groups = None if factor.groups is None else clipped(factor.groups, problem.group_count(factor))
@@ -94,7 +134,10 @@ def _in_range(problem: Problem, factor: Factor) -> Factor:
 
 @pytree
 class Job:
-    """The one argument of a compiled solve."""
+    """The one argument of a solve's program.
+
+    With NumPy arrays, the steps run on the host at their true sizes, and only the loop and the last cost are compiled.
+    """
 
     problem: Problem  # with the caller's values
     start: Values  # the same, unless the solve is resumed
@@ -103,27 +146,28 @@ class Job:
     stages: tuple[Settings, ...]
     gradient: Implicit | Unrolled
     scoring_precision: str = static()
+    capacities: Capacities | None = static()
 
     @property
     def _dtype(self) -> np.dtype:
         """For all that happens outside the loop."""
-        return jnp.result_type(jax.dtypes.canonicalize_dtype(self.stages[-1].precision), *self.problem.values.values())
+        dtypes = self.stages[-1].precision, *(x.dtype for x in self.problem.values.values())
+        return jax.dtypes.canonicalize_dtype(np.result_type(*dtypes))
 
     def clean(self) -> CleanProblem:
         problem, loss = cast_floats((self.problem.with_values(self.start), self.loss), self._dtype)
-        return CleanProblem.of(problem, self.layouts, loss)
+        return CleanProblem.of(problem, self.layouts, loss, self.capacities)
 
     def minimize(self, clean: CleanProblem) -> Result[Values]:
         held = {name: v.holding(~clean.observed[name]) for name, v in clean.problem.variables.items()}
         problem = Problem(held, clean.problem.factors)
-        problem = _padded(problem) if jnp.size(self.stages[0].method.point_damping) == 1 else problem
+        if not self.capacities and np.size(self.stages[0].method.point_damping) == 1:
+            problem = _padded(problem)
         dtype = jax.dtypes.canonicalize_dtype(self.stages[-1].precision)
         tiled, stages = cast_floats((dataclasses.replace(clean, problem=problem).tiled(), self.stages), dtype)
-        if isinstance(self.gradient, Unrolled):
-            result = unroll(tiled, stages[0], self.gradient.steps)
-        else:
-            result = minimize_implicitly(tiled, tuple(_with_band(settings, tiled) for settings in stages))
-        result = cast_floats(result, self._dtype)
+        # One float32 program serves callers with either setting.
+        with contextlib.nullcontext() if is_traced(tiled) else jax.enable_x64(dtype == np.float64):
+            result = cast_floats(run_for_host(minimize, tiled, stages, self.gradient), self._dtype)
         solution = {name: result.solution[name][: len(variable)] for name, variable in held.items()}
         return dataclasses.replace(result, solution=projected(held, solution))
 
@@ -133,11 +177,23 @@ class Job:
         for name, variable in self.problem.variables.items():
             moved = clean.problem.variables[name].unfixed() & clean.observed[name][:, None] & (result.iterations > 0)
             value = variable.choose(moved, result.solution[name], start[name]).astype(variable.values.dtype)
-            solution[name] = where(result.usable, value, lax.stop_gradient(variable.values))
+            solution[name] = where(result.usable, value, stop_gradient(variable.values))
         # Without `unfused`, XLA may skip the conversion to float32 and back, and measure values that are not returned.
-        result = dataclasses.replace(result, solution=unfused(solution))
-        precision = np.result_type(self._dtype, self.scoring_precision).name
-        return rescored(clean.tiled().with_values(start), result, precision, self.stages[0].guarded)
+        solution = unfused(padded_values(solution, self.capacities) if self.capacities else solution)
+        tiled = dataclasses.replace(clean, problem=clean.problem.with_values(start), redundant=None).tiled()
+        precision, guarded = np.result_type(self._dtype, self.scoring_precision).name, self.stages[0].guarded
+        result = dataclasses.replace(result, solution=solution)
+        result = run_for_host(rescored, tiled, result, precision=precision, guarded=guarded)
+        return dataclasses.replace(
+            result, solution={name: result.solution[name][: len(x)] for name, x in start.items()}
+        )
+
+
+@exact_products
+def minimize(problem: TiledProblem, stages: tuple[Settings, ...], gradient: Implicit | Unrolled) -> Result[Values]:
+    if isinstance(gradient, Unrolled):
+        return unroll(problem, stages[0], gradient.steps)
+    return minimize_implicitly(problem, tuple(_with_band(settings, problem) for settings in stages))
 
 
 def _padded(problem: Problem) -> Problem:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array, PerAxis, Values, where
+from jaxba.arrays import Array, PerAxis, Values, namespace, where
 from jaxba.geometry import se3, so3
 
 
@@ -102,7 +102,7 @@ def _has_rotation(poses: Float[Array, "n 3 k"]) -> Array:
 def _with_exact_rotation(poses: Float[Array, "n 3 k"]) -> Float[Array, "n 3 k"]:
     """Rotations that are off by rounding tilt the cost along a free gauge, and steps would slide down it for ever."""
     rotations = where(_has_rotation(poses), poses[..., :3], so3.identity(poses[..., :3]))
-    return jnp.concatenate([so3.project(rotations), poses[..., 3:]], -1)
+    return namespace(poses).concatenate([so3.project(rotations), poses[..., 3:]], -1)
 
 
 EUCLIDEAN = Manifold(jnp.add, magnitude=jnp.abs)

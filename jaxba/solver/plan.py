@@ -4,13 +4,16 @@
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxba.arrays import Array, Values, has_x64, is_traced, pytree, renewing_constants, static
+from jaxba.arrays import Array, Values, grown, has_x64, is_traced, pytree, renewing_constants, static
 from jaxba.solver.backend.tuning import supports_float64, tuning
 from jaxba.solver.checks import row_arguments
 from jaxba.solver.devices.split import Devices, Split, mesh_of
@@ -20,6 +23,7 @@ from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
 from jaxba.solver.options import Implicit, LevenbergMarquardt, Options
 from jaxba.solver.problem import Factor, Problem
+from jaxba.solver.programs.capacities import FEW_GROUPS, MOST_ROWS, RUNGS, Capacities, capacities
 from jaxba.solver.result import Control, Result
 
 # A graph is long if crossing it takes more than this many hops, each between two groups that share a point.
@@ -32,7 +36,7 @@ _SPARSE_TIME = 20_000
 _DENSE_UNKNOWNS, _DENSE_ROWS = 3000, 8_000_000
 _BAND_GROUPS, _BAND_ROWS = 10_000, 2_000_000
 # Up to this many rows, float64 input is solved in float64, since float32 would save next to nothing.
-FLOAT64_ROWS = 10_000
+_FLOAT64_ROWS = RUNGS[1].rows
 # A factor is wide if a row has more residuals, more unknowns or more Jacobian entries than these.
 _NARROW_RESIDUALS, _NARROW_UNKNOWNS, _NARROW_ENTRIES = 12, 32, 200
 
@@ -43,12 +47,16 @@ class Plan:
 
     A `long` graph is sure to be ill-conditioned, so its solve starts with the solver that it would end with. That only
     saves time: the loop measures the conditioning of every other graph.
+
+    With `capacities`, it is for a stored program that serves problems of many sizes. A caller's own plan has none.
     """
 
     layouts: tuple[Layout | None, ...]
     structure: sparse.Structure | None = None
     long: bool = static(default=False)
     split: Split | None = None
+    capacities: Capacities | None = static(default=None)
+    dense: bool = static(default=False)  # the capacities are for the dense solver
 
 
 def layout_of(problem: Problem, factor: Factor) -> Layout | None:
@@ -65,10 +73,16 @@ def has_traced_indices(problem: Problem) -> bool:
     return is_traced([(factor.slots, factor.groups) for factor in problem.factors])
 
 
+@functools.lru_cache(32)
+def _residual_size(residual: Callable[..., Array], tree: Any, types: tuple[Any, ...], _x64: bool) -> int:
+    with renewing_constants():
+        return jax.eval_shape(lambda *x: residual(*x), *jax.tree.unflatten(tree, types)).size
+
+
 def wide_size(problem: Problem, factor: Factor) -> int:
     """About the numbers that a row of a wide factor computes, or 0 for a narrow one."""
-    with renewing_constants():
-        residuals = jax.eval_shape(lambda *x: factor.residual(*x), *row_arguments(problem, factor)).size
+    leaves, tree = jax.tree.flatten(row_arguments(problem, factor))
+    residuals = _residual_size(factor.residual, tree, tuple(map(jax.typeof, leaves)), has_x64())
     unknowns = sum(problem.variables[slot.variable].width for slot in factor.slots)
     narrow = residuals <= _NARROW_RESIDUALS and unknowns <= _NARROW_UNKNOWNS and residuals * unknowns <= _NARROW_ENTRIES
     return 0 if narrow else (residuals + unknowns) * (unknowns + 1)
@@ -95,18 +109,61 @@ def analyze(
         split = Split.of(problem, mesh_of(devices))
         layouts = split.layouts(problem, layouts)
     if is_sparse:
-        most_time = 1e9 + _SPARSE_TIME * row_count(problem) * (1 if problem.eliminated else 20)
         rows = split.coupled_rows(problem, layouts) if split else sparse.coupled_rows(problem, layouts)
-        structure = sparse.analyze(problem, rows, most_time if worthwhile else np.inf)
+        structure = sparse.analyze(problem, rows, _most_sparse_time(problem) if worthwhile else np.inf)
         structure = split.structure(structure, rows.place_count) if split and structure else structure
     return Plan(layouts, structure, long, split)
+
+
+def can_be_padded(problem: Problem) -> bool:
+    return row_count(problem) <= MOST_ROWS
+
+
+def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None, least_rung: int = 0) -> Plan:
+    """For a `simplified` problem on the host. Whether its graph is `long` is found out unless it is given."""
+    long = any(_is_long(problem, factor) for factor in problem.factors) if long is None else long
+    is_tiny = (least_rung <= 1 or tuning().few_launches) and _is_tiny(problem)
+    has_wide_rows = any(wide_size(problem, factor) for factor in problem.factors)
+
+    def laid_out(kind: str) -> Plan:
+        sizes = capacities(problem, kind, has_wide_rows, least_rung)
+        layouts = (
+            None if f.groups is None else arrange(f.groups, problem.group_count(f), room.tiles[1])
+            for f, room in zip(problem.factors, sizes.factors)
+        )
+        return Plan(tuple(layouts), None, long, None, sizes, kind == "dense")
+
+    if linear_solver == "sparse" or (linear_solver == "auto" and long and not is_tiny):
+        if tuning().few_launches:  # a GPU's program is written out for one graph in any case
+            return analyze(problem, linear_solver, long=long)
+        plan, most_time = laid_out("sparse"), _most_sparse_time(problem) if linear_solver == "auto" else np.inf
+        if linear_solver == "auto" and problem.eliminated and _dense_is_cheap(problem, 200):
+            most_time = _SPARSE_TIME / 20 * (5000 + row_count(problem))  # or else the dense solver is the faster
+        rows = sparse.coupled_rows(problem, plan.layouts, plan.capacities.factors)  # type: ignore[union-attr]
+        if structure := sparse.analyze(problem, rows, most_time, plan.capacities):
+            return dataclasses.replace(plan, structure=structure)
+    may_be_dense = (
+        is_tiny or (long and reduced_unknowns(problem) <= _DENSE_UNKNOWNS) or (long and _dense_is_cheap(problem, 200))
+    )
+    return laid_out("dense" if linear_solver == "dense" or (linear_solver == "auto" and may_be_dense) else "pcg")
+
+
+def padded_layouts(plan: Plan) -> tuple[Layout | None, ...]:
+    """For a problem that is padded before its program sees it."""
+    assert plan.capacities
+    return tuple(
+        x and Layout(grown(x.rows, room.tiles[0], value=-1), grown(x.groups, room.tiles[0]))
+        for x, room in zip(plan.layouts, plan.capacities.factors)
+    )
 
 
 def strengthened(problem: Problem, plan: Plan) -> Plan:
     """The plan for a concrete problem that has proved ill-conditioned.
 
-    A small one is left to the dense solver, whose program also serves other graphs of its size.
+    At exact sizes, a small one is left to the dense solver, whose program also serves other graphs of its size.
     """
+    if plan.capacities and not plan.structure:
+        return standard_plan(problem, "auto", True, plan.capacities.rung or 0)
     if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
         return dataclasses.replace(plan, long=True)
     return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)
@@ -147,7 +204,9 @@ def scoring_precision(options: Options, eager: bool) -> str:
 
 def _choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolver:
     if kind == "auto":
-        kind = "sparse" if plan.structure else "dense" if _dense_is_cheap(problem, 200 if plan.long else 1) else "pcg"
+        cheap = _dense_is_cheap(problem, 200 if plan.long else 1)
+        dense = plan.dense if plan.capacities and not plan.long else cheap
+        kind = "sparse" if plan.structure else "dense" if dense else "pcg"
     if kind == "sparse" and not plan.structure:
         raise ValueError(
             'the sparse solver needs concrete indices or jaxba.plan(model, linear_solver="sparse"), '
@@ -161,7 +220,7 @@ def _choose_fallback_solver(problem: Problem, plan: Plan) -> LinearSolver | None
     if reduced_unknowns(problem) <= _DENSE_UNKNOWNS and row_count(problem) <= _DENSE_ROWS:
         return LinearSolver("dense")
     coupling = [factor for factor in problem.factors if sparse.couples(problem, factor)]
-    if len(coupling) != 1 or plan.split or not problem.variables[str(problem.eliminated)].width:
+    if len(coupling) != 1 or plan.split or plan.capacities or not problem.variables[str(problem.eliminated)].width:
         return None
     factor = coupling[0]
     fits = math.prod(factor.row_shape) <= _BAND_ROWS * (4 if factor.grid else 1)
@@ -184,10 +243,11 @@ def _choose_precisions(
         return options.precision, options.precision
     if not has_float64 or not supports_float64():
         return "float32", "float32"
-    rows = row_count(problem)
+    rung = plan.capacities and plan.capacities.rung
+    rows = row_count(problem) if rung is None else RUNGS[rung].rows  # so that each size of program has one precision
     given_float64 = any(x.dtype == np.float64 for x in problem.values.values()) and (has_x64() or eager)
     tight = not is_traced(options.tolerance) and options.tolerance < 1e-7
-    worthwhile = given_float64 and (tight or rows <= FLOAT64_ROWS)
+    worthwhile = given_float64 and (tight or rows <= _FLOAT64_ROWS)
     worthwhile |= implicit and (tight or (not eager and rows <= tuning().float64_rows))
     # Priors need float64 for the last steps. Where it is dear, the others are taken in float32.
     in_one_stage = tuning().cheap_float64 or rows <= tuning().float64_rows or not implicit
@@ -230,6 +290,17 @@ def row_count(problem: Problem) -> int:
 
 def reduced_unknowns(problem: Problem) -> int:
     return sum(len(v) * v.width for v in problem.variables.values() if not v.eliminate)
+
+
+def _most_sparse_time(problem: Problem) -> float:
+    return 1e9 + _SPARSE_TIME * row_count(problem) * (1 if problem.eliminated else 20)
+
+
+def _is_tiny(problem: Problem) -> bool:
+    """Whether the dense solver is the best even with padding. On a CPU that takes few values, and a list few rows."""
+    few_values = all(len(v) <= FEW_GROUPS for v in problem.variables.values() if v.width and not v.eliminate)
+    few_rows = all(f.grid or not problem.eliminated or f.row_shape[0] <= RUNGS[1].rows for f in problem.factors)
+    return _dense_is_cheap(problem, 1) and (tuning().few_launches or (few_values and few_rows))
 
 
 def _dense_is_cheap(problem: Problem, allowance: float) -> bool:

@@ -63,12 +63,13 @@ class Variable:
         """`[..., width]` to `[..., dof]`, with zeros for the held axes."""
         if self.axes is None:
             return x
-        zero = jnp.zeros(x.shape[:-1], x.dtype)
-        return jnp.stack([x[..., self.axes.index(i)] if i in self.axes else zero for i in range(self.dof)], -1)
+        zero = namespace(x).zeros(x.shape[:-1], x.dtype)
+        return namespace(x).stack([x[..., self.axes.index(i)] if i in self.axes else zero for i in range(self.dof)], -1)
 
     def unfixed(self) -> Bool[Array, "n width"]:
-        fixed = jnp.zeros(len(self), bool) if self.fixed is None else self.fixed
-        return ~self.select_axes(jnp.broadcast_to(fixed if fixed.ndim == 2 else fixed[:, None], (len(self), self.dof)))
+        xp = namespace(self.values, self.fixed)
+        fixed = xp.zeros(len(self), bool) if self.fixed is None else self.fixed
+        return ~self.select_axes(xp.broadcast_to(fixed if fixed.ndim == 2 else fixed[:, None], (len(self), self.dof)))
 
     def held(self) -> Bool[Array, "n dof"]:
         """The axes that `fixed` or `axes` keep still."""
@@ -102,7 +103,7 @@ class Variable:
         """Takes from `moved` the values, or the single numbers, that have a free axis."""
         if self.manifold.dof:
             return where(free.any(1), moved, held)
-        return jnp.where(self.spread_axes(free).reshape(held.shape), moved, held)
+        return namespace(free, moved, held).where(self.spread_axes(free).reshape(held.shape), moved, held)
 
 
 @pytree
@@ -185,7 +186,9 @@ class Factor:
         active = self.unmasked() if self.weights is None else self.unmasked() & (self.weights > 0)
         if self.information is None:
             return active
-        return active & (self.information != 0).any(tuple(range(active.ndim, self.information.ndim)))
+        return active & (self.information != 0).reshape(
+            *active.shape, math.prod(self.information.shape[active.ndim :])
+        ).any(-1)
 
 
 @pytree

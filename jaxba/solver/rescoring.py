@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxba.arrays import Array, Values, cast_floats, in_precision, where, with_value
+from jaxba.arrays import Array, Values, cast_floats, exact_products, in_precision, where, with_value
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.rounding import exact_fit_cost
@@ -45,6 +45,7 @@ def _scores(
     return scores, scores[1, 0] <= scores[0, 0]
 
 
+@exact_products
 def rescored(problem: TiledProblem, result: Result[Values], precision: str, guarded: bool) -> Result[Values]:
     """`problem` holds the start, in the caller's frame. If `guarded`, a solution that costs more gives way to it."""
     claimed = jnp.array([[result.initial_cost, result.initial_rms_error, 0], [result.cost, result.rms_error, 0]])

@@ -79,14 +79,14 @@ class Reader(NamedTuple):
 
     def to_rows(self, per_entry: Array) -> Array:
         if self.groups is not None:
-            return _look_up(per_entry, self.groups)
+            return take(per_entry, self.groups)
         return per_entry[:, None] if self.run else per_entry
 
     def read(self, table: Array) -> Array:
         """What each row reads of a table with an entry for each value. It broadcasts to `[*rows, ...]`."""
         if self.run:
-            return _look_up(table.reshape(self.limit, self.run, *table.shape[1:]), self.index)
-        return self.to_rows(_look_up(table, self.index))
+            return take(table.reshape(self.limit, self.run, *table.shape[1:]), self.index)
+        return self.to_rows(take(table, self.index))
 
     def largest(self, per_row: Int[Array, "*rows"]) -> Int[Array, "size"]:
         """For each value, the largest number among the rows that read it on any device, and at least -1."""
@@ -97,10 +97,6 @@ class Reader(NamedTuple):
 
     def any(self, per_row: Bool[Array, "*rows"]) -> Bool[Array, "size"]:
         return self.largest(per_row.astype(np.int32)) > 0
-
-
-def _look_up(table: Array, index: Int[Array, "n"]) -> Array:
-    return table.take(index, 0, mode="clip") if namespace(table, index) is np else take(table, index)
 
 
 def readers(problem: Problem, factor: Factor) -> list[Reader]:
@@ -114,7 +110,7 @@ def readers(problem: Problem, factor: Factor) -> list[Reader]:
 
 def observed_values(problem: Problem) -> dict[str, Bool[Array, "n"]]:
     """The values that some active row reads."""
-    observed = {name: jnp.zeros(len(variable), bool) for name, variable in problem.variables.items()}
+    observed = {name: namespace(problem).zeros(len(variable), bool) for name, variable in problem.variables.items()}
     for factor in problem.factors:
         for reader in readers(problem, factor):
             observed[reader.name] |= reader.any(factor.active())

@@ -10,7 +10,7 @@ from scipy import sparse
 import jaxba
 from jaxba import synthetic
 from jaxba.solver.backend.tuning import TUNINGS, backend_kind
-from jaxba.solver.linear.sparse import cholesky
+from jaxba.solver.linear.sparse import blocks
 from jaxba.solver.linear.sparse.ordering import eliminate_graph
 from tests import reference
 
@@ -49,16 +49,18 @@ def test_random_block_matrices(x64, each_backend, name):
 
     @jax.jit
     def solve(elimination, targets, values, diagonal, b):
-        blocks = cholesky.add_blocks(jnp.zeros((elimination.blocks, d, d)), targets, values)
-        return cholesky.substitute(elimination, cholesky.factorize(elimination, blocks, diagonal), b)
+        lower = blocks.add_blocks(jnp.zeros((elimination.blocks, d, d)), targets, values)
+        factors, positive = elimination.factorize(lower, diagonal)
+        return elimination.substitute(factors, b), positive
 
-    x = solve(
+    x, positive = solve(
         elimination,
         places.find(i, j),
         matrix.reshape(nodes, d, nodes, d)[i, :, j],
         diagonal,
         np.r_[b, np.zeros(d)].reshape(-1, d),
     )
+    assert positive
     assert_allclose(x[:-1].ravel(), np.linalg.solve(matrix + np.diag(diagonal[:-1].ravel()), b), atol=1e-12)
 
 

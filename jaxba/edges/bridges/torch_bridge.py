@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxba.arrays import Array, has_x64, is_float, renewed
 from jaxba.edges.devices import require
+from jaxba.solver.programs import store
 
 try:
     import torch
@@ -65,9 +66,36 @@ def _to_torch(arrays: Any) -> list[torch.Tensor]:
     return [torch.from_dlpack(array) for array in jax.block_until_ready(arrays)]
 
 
-@jax.jit
-def _pull_back(pullback: Any, cotangents: list[Array]) -> Any:
-    return pullback(cotangents)[0]
+def _trace(
+    data: dict[int, Array], function: Callable[..., Any], structure: Any, constants: Any, learned: tuple[int, ...]
+) -> tuple[list[Any], Any]:
+    """The forward pass, which gives its outputs and then what the backward pass needs, and that pass."""
+    trees = {}
+
+    def forward(arrays: list[Array]) -> list[Array]:
+        leaves = dict(constants) | dict(zip(sorted(data), arrays))
+
+        def call(values: list[Array]) -> Any:
+            given = leaves | dict(zip(learned, values))
+            arguments, keywords = jax.tree.unflatten(structure, [given[i] for i in range(len(given))])
+            outputs, trees["outputs"] = jax.tree.flatten(function(*arguments, **keywords))
+            return list(filter(is_float, outputs)), outputs
+
+        if not learned:
+            return call([])[1]
+        _, pullback, outputs = jax.vjp(call, [leaves[i] for i in learned], has_aux=True)
+        kept, trees["pullback"] = jax.tree.flatten(pullback)
+        return outputs + kept
+
+    def backward(kept: list[Array], cotangents: list[Array]) -> list[Array]:
+        return jax.tree.unflatten(trees["pullback"], kept)(cotangents)[0]
+
+    traces = [jax.jit(forward).trace(jax.tree.leaves(data))]
+    types, count = traces[0].out_info, trees["outputs"].num_leaves
+    if learned:
+        cotangents = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types[:count] if is_float(x)]
+        traces.append(jax.jit(backward).trace(types[count:], cotangents))
+    return traces, trees["outputs"]
 
 
 class _Call(torch.autograd.Function):
@@ -88,14 +116,14 @@ class _Call(torch.autograd.Function):
         _ = context.saved_tensors
         with jax.enable_x64(context.x64):
             arrays = [_to_jax(x) for x, is_floating in zip(cotangents, context.floats) if is_floating]
-            gradients = iter(_to_torch(_pull_back(context.pullback, arrays)))
+            gradients = iter(_to_torch(context.pullback(arrays)))
         return tuple(next(gradients) if needed else None for needed in context.needs_input_grad)
 
 
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a JAX function take and return tensors, in any pytrees, and take part in autograd.
 
-    It is compiled once for each set of shapes. Tensors, NumPy arrays and floats are data; anything else is part of the
+    It is compiled once for each set of shapes, and kept on the disk. Tensors, NumPy arrays and floats are data; anything else is part of the
     program. Float64 tensors stay float64. CPU tensors join the others on their GPU. Second derivatives are not
     available.
 
@@ -110,19 +138,6 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         assert (pose.grad[:, 3] == -1).all()
     """
 
-    @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-    def compiled(structure: Any, constants: Any, learned: tuple[int, ...], data: dict[int, Array]) -> Any:
-        def call(values: list[Array]) -> Any:
-            leaves = dict(constants) | data | dict(zip(learned, values))
-            arguments, keywords = jax.tree.unflatten(structure, [leaves[i] for i in range(len(leaves))])
-            outputs = function(*arguments, **keywords)
-            return [x for x in jax.tree.leaves(outputs) if is_float(x)], outputs
-
-        if not learned:
-            return call([])[1], None
-        _, pullback, outputs = jax.vjp(call, [data[i] for i in learned], has_aux=True)
-        return outputs, pullback
-
     @torch.compiler.disable  # JAX compiles this part, and PyTorch's tracer cannot follow it
     @functools.wraps(function)
     def wrapped(*arguments: Any, **keywords: Any) -> Any:
@@ -134,9 +149,12 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         output_structures = []
 
         def run(arrays: list[Array]) -> Any:
-            outputs, pullback = compiled(structure, constants, learned, renewed(others) | dict(zip(tensors, arrays)))
-            output_structures.append(jax.tree.structure(outputs))
-            return jax.tree.leaves(outputs), pullback
+            data = renewed(others) | dict(zip(tensors, arrays))
+            statics = {"function": function, "structure": structure, "constants": constants, "learned": learned}
+            (forward, *backward), tree = store.find(_trace, data, **statics)
+            output_structures.append(tree)
+            results = forward(jax.tree.leaves(data))
+            return results[: tree.num_leaves], learned and functools.partial(*backward, results[tree.num_leaves :])
 
         x64 = has_x64() or any(x.dtype == torch.float64 for x in tensors.values())
         device = _common_device(tensors.values())

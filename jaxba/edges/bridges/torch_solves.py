@@ -2,6 +2,7 @@
 
 Each takes the arguments of its constructor and the keywords of `jaxba.solve`. If `extrinsics` has a leading batch axis,
 the members are solved together. Numbers, and whatever describes cameras or the graph without that axis, serve them all.
+Tensors are padded to standard sizes, unless a `plan` is given.
 """
 
 import inspect
@@ -10,20 +11,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxba.edges.bridges.torch_bridge import wrap
+from jaxba.edges.bridges.torch_bridge import torch, wrap
+from jaxba.edges.bridges.torch_padding import SHARED_RANKS, padded
 from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import solve
 
 Tensor = Any
 _OPTIONS = inspect.signature(solve).parameters.keys() - {"model"}
-
-# With this many axes, an argument cannot have one for the batch.
-_SHARED_RANKS = {
-    **dict.fromkeys(["image_index", "point_index", "camera_index", "frame_index", "sensor_index", "rig_reference"], 1),
-    **dict.fromkeys(["hosts", "targets", "patch_frames", "patch_index", "distortion", "image_size"], 1),
-    **{"intrinsics": 2, "patch_pixels": 2, "cam_from_rig": 3},
-}
 
 
 class Solution(NamedTuple):
@@ -45,28 +40,40 @@ class Solution(NamedTuple):
     gradient_status: Tensor | None  # compares with jaxba.GradientStatus; only with check_gradient=True
 
 
+def _solve(
+    given: dict[str, Any], options: dict[str, Any], construct: Callable[..., Any], check_gradient: bool
+) -> Solution:
+    paths, structure = jax.tree.flatten_with_path(given)
+    leaves = [leaf for _, leaf in paths]
+
+    def one(batched: dict[int, Any]) -> Solution:
+        member = jax.tree.unflatten(structure, [batched.get(i, leaf) for i, leaf in enumerate(leaves)])
+        result = solve(construct(**member), **options)
+        values = (getattr(result.solution, name, None) for name in Solution._fields[:5])
+        outcome = result.cost, result.initial_cost, result.iterations, result.status_code, result.converged
+        return Solution(*values, *outcome, result.gradient_code if check_gradient else None)  # type: ignore[call-arg]
+
+    if given["extrinsics"].ndim != 4:
+        return one({})
+    ranks = (SHARED_RANKS.get(path[0].key, 0) for path, _ in paths)
+    return jax.vmap(one)({i: x for i, (x, rank) in enumerate(zip(leaves, ranks)) if getattr(x, "ndim", 0) > rank})
+
+
+_solve_on_tensors = wrap(_solve)
+
+
 def _on_tensors(construct: Callable[..., Any]) -> Callable[..., Solution]:
+    @torch.compiler.disable
     def call(*arguments: Any, check_gradient: bool = False, **keywords: Any) -> Solution:
         options = {name: keywords.pop(name) for name in keywords.keys() & _OPTIONS}
-        given = inspect.signature(construct).bind(*arguments, **keywords).arguments
+        given = dict(inspect.signature(construct).bind(*arguments, **keywords).arguments)
         given |= given.pop("options", {})
-        paths, structure = jax.tree.flatten_with_path(dict(given))
-        leaves = [leaf for _, leaf in paths]
-
-        def one(batched: dict[int, Any]) -> Solution:
-            member = jax.tree.unflatten(structure, [batched.get(i, leaf) for i, leaf in enumerate(leaves)])
-            result = solve(construct(**member), **options)
-            values = (getattr(result.solution, name, None) for name in Solution._fields[:5])
-            outcome = result.cost, result.initial_cost, result.iterations, result.status_code, result.converged
-            return Solution(*values, *outcome, result.gradient_code if check_gradient else None)  # type: ignore[call-arg]
-
-        if given["extrinsics"].ndim != 4:
-            return one({})
-        ranks = (_SHARED_RANKS.get(path[0].key, 0) for path, _ in paths)
-        return jax.vmap(one)({i: x for i, (x, rank) in enumerate(zip(leaves, ranks)) if getattr(x, "ndim", 0) > rank})
+        given, options, cuts = padded(given, options)
+        solution = _solve_on_tensors(given, options, construct, check_gradient)
+        return solution._replace(**{name: getattr(solution, name)[cut].contiguous() for name, cut in cuts.items()})
 
     call.__doc__ = f"Solves `jaxba.{construct.__qualname__}(...)` on tensors, with the keywords of `jaxba.solve`."
-    return wrap(call)
+    return call
 
 
 solve_tracks = _on_tensors(Scene.from_tracks)

@@ -1,6 +1,5 @@
 """Runs a solve in short stretches, so that it can show progress and be interrupted."""
 
-import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +7,6 @@ from typing import Any
 from rich.console import Console
 
 from jaxba.edges.stretches import stretches
-from jaxba.models.fixed import Fixed
-from jaxba.models.scene.batch import bucketed, unpad
-from jaxba.models.scene.scene import Scene
 from jaxba.solver.result import Result
 
 _STRETCH_SECONDS = 4  # each stretch lays out the rows anew, and forgets what PCG had learnt
@@ -39,14 +35,8 @@ class BackgroundSolve(threading.Thread):
             raise _Abandoned
         self.result = result
 
-    def solve(self, model: Any, max_iterations: int, fixed: Fixed | None = None, **options: Any) -> Result[Any]:
-        # The size of a device's share depends on the data in any case.
-        pads = isinstance(model, Scene) and not options.get("devices")
-        padded, fixed = bucketed(model, fixed or Fixed()) if pads else (model, fixed)
-        if padded is not model:
-            options["plan"] = None
-        for last in stretches(padded, max_iterations, lambda: _STRETCH_SECONDS, fixed=fixed, **options):
-            result = last if padded is model else dataclasses.replace(last, solution=unpad(last.solution, model))
+    def solve(self, model: Any, max_iterations: int, **options: Any) -> Result[Any]:
+        for result in stretches(model, max_iterations, lambda: _STRETCH_SECONDS, **options):
             self.publish(result)
         return result
 
@@ -62,7 +52,7 @@ class BackgroundSolve(threading.Thread):
         """Shows progress until the solve ends. Returns whether Ctrl-C ended it; `result` is then the best so far."""
         try:
             self.start()
-            with console.status("compiling") as line:
+            with console.status("starting") as line:
                 while not self.finished.wait(0.1):
                     if result := self.result:
                         line.update(

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, Values, dot, positive, pytree, static, take, where
+from jaxba.arrays import Array, Values, dot, namespace, positive, pytree, static, stop_gradient, take, where
 from jaxba.geometry import se3, so3
 from jaxba.models.gauge.parts import largest_over_rows
 from jaxba.solver.backend.fusion import in_one_kernel, unfused
@@ -38,17 +38,18 @@ def _cross(a: Columns3, b: Columns3) -> Columns3:
 
 def nearest_cameras(problem: Problem, points: str, poses: str) -> Int[Array, "points"]:
     """For each point, about the nearest camera that sees it, or -1. Its projection there is the most sensitive."""
-    places, centers = lax.stop_gradient((problem.values[points], se3.center(problem.values[poses])))
+    xp = namespace(problem)
+    places, centers = stop_gradient((problem.values[points], se3.center(problem.values[poses])))
     index_bits = (1 << len(centers).bit_length()) - 1
 
     def key(point: Reader, pose: Reader) -> Array:
         squared = sum((point.read(x) - pose.read(c)) ** 2 for x, c in zip(places.T, unfused(centers.T)))
         # Positive floats order as their bits do, so one maximum finds the least distance and carries its index.
-        nearness = lax.bitcast_convert_type(abs(1 / jnp.asarray(squared, np.float32)), np.int32)
+        nearness = abs(1 / xp.asarray(squared, np.float32)).view(np.int32)
         return (nearness & ~index_bits) | pose.to_rows(pose.index)
 
     found = largest_over_rows(problem, points, poses, key)
-    return jnp.where(found >= 0, found & index_bits, -1)
+    return xp.where(found >= 0, found & index_bits, -1)
 
 
 @pytree

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, max_at, outer, positive, pytree, where
+from jaxba.arrays import Array, max_at, namespace, outer, positive, pytree, repeat, stop_gradient, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.parts import Parts, largest_read
@@ -35,7 +35,7 @@ class Freedom:
 
     @property
     def dimension(self) -> Float[Array, "parts"]:
-        return jnp.round(jnp.trace(self.shift + self.turn, 0, 1, 2)) + self.scale
+        return (self.shift + self.turn).trace(0, 1, 2).round() + self.scale
 
 
 def frame_dependent(problem: Problem) -> list[Factor]:
@@ -86,15 +86,16 @@ def _row_cameras(problem: Problem, factor: Factor, parts: Parts) -> Int[Array, "
 
 
 def _fixed_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
+    xp = namespace(problem)
     for name, variable in problem.variables.items():
         if variable.role not in (Role.CAMERA, Role.POINT) or (variable.fixed is None and variable.axes is None):
             continue
         values, is_camera = variable.values, variable.role is Role.CAMERA
         places = (se3.center(values) if is_camera else values)[:, None]
-        axes = values[..., :3] if is_camera else jnp.broadcast_to(np.eye(3, dtype=values.dtype), (len(values), 3, 3))
-        rows = jnp.concatenate([length * axes, jnp.cross(places, axes), (places * axes).sum(2, keepdims=True)], 2)
-        rows /= length + abs(jax.lax.stop_gradient(places)).sum(2, keepdims=True)
-        rows = jnp.concatenate([jnp.pad(axes, ((0, 0), (0, 0), (3, 1))), rows], 1) if is_camera else rows
+        axes = values[..., :3] if is_camera else xp.broadcast_to(np.eye(3, dtype=values.dtype), (len(values), 3, 3))
+        rows = xp.concatenate([length * axes, xp.cross(places, axes), (places * axes).sum(2, keepdims=True)], 2)
+        rows /= length + abs(stop_gradient(places)).sum(2, keepdims=True)
+        rows = xp.concatenate([xp.pad(axes, ((0, 0), (0, 0), (3, 1))), rows], 1) if is_camera else rows
         yield parts.cameras[name], where(variable.held(), rows, 0)
 
 
@@ -118,16 +119,16 @@ def _lengths(problem: Problem, parts: Parts) -> Iterator[tuple[Int[Array, "*n"],
 
 def _null_projector(gram: Float[Array, "parts 3 3"], noise: Float[Array, "parts"]) -> Float[Array, "parts 3 3"]:
     """Takes out one direction of the range after another. Unlike eigenvectors, that has a derivative at any rank."""
-    floor = noise + 30 * jnp.finfo(gram.dtype).eps * jnp.trace(gram, 0, 1, 2)
+    floor = noise + 30 * jnp.finfo(gram.dtype).eps * gram.trace(0, 1, 2)
 
-    def deflate(_: int, projector: Array) -> Array:
+    def deflate(projector: Array) -> Array:
         rest = projector @ gram @ projector
         diagonal = rest.diagonal(0, 1, 2)
         column = where(np.arange(3)[None] == diagonal.argmax(1, keepdims=True), rest, 0).sum(1)
         column = where(diagonal.max(1) > floor, column / positive(diagonal.max(1, keepdims=True)), 0)
         return projector - outer(column) / positive((column**2).sum(1))[:, None, None]
 
-    return jax.lax.fori_loop(0, 3, deflate, jnp.broadcast_to(so3.identity(gram), gram.shape))
+    return repeat(3, deflate, namespace(gram).broadcast_to(so3.identity(gram), gram.shape))
 
 
 def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[Freedom, list[Response]]:
@@ -139,7 +140,7 @@ def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[F
     cameras = (_row_cameras(problem, factor, parts) for factor in frame_dependent(problem))
     conditions = [*zip(cameras, (x.conditions for x in responses)), *_fixed_conditions(problem, parts, length)]
     if not conditions:
-        everything = jnp.broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
+        everything = namespace(length).broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
         return Freedom(everything, everything, scale, None), []
 
     rows = sum(parts.total_of(i, (x != 0).any((-2, -1)).astype(dtype)) for i, x in conditions)
@@ -156,12 +157,12 @@ def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[F
 
 def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freedom) -> Bool[Array, "cameras 6"]:
     """Axes of the cameras' steps that use up exactly the freedom if they are held."""
-    count, rotations = len(poses), poses[..., :3]
+    xp, count, rotations = namespace(poses), len(poses), poses[..., :3]
 
     def nearest_axes(projector: Float[Array, "parts 3 3"]) -> Bool[Array, "cameras 3"]:
         shares = (rotations @ projector * rotations).sum(2) - _TIE_BREAKS
         ranks = (shares[:, None] > shares[..., None]).sum(2)
-        return parts.leads[:, None] & (ranks < jnp.round(shares.sum(1, keepdims=True)))
+        return parts.leads[:, None] & (ranks < xp.round(shares.sum(1, keepdims=True)))
 
     # Scale is held where a change of it would move a camera the most.
     shifts = nearest_axes(free.shift)
@@ -169,7 +170,7 @@ def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freed
     levers = abs(so3.apply(rotations, speeds - parts.to_cameras(so3.apply(free.shift, speeds))))
     levers = where((parts.observed & parts.to_cameras(free.scale))[:, None] & ~shifts, levers, 0)
     longest = parts.to_cameras(max_at(count, parts.labels, levers.max(1)))[:, None]
-    places = jnp.arange(3 * count).reshape(count, 3)
-    candidates = jnp.where((levers == longest) & (longest > 0), places, -1).max(1)
+    places = xp.arange(3 * count).reshape(count, 3)
+    candidates = xp.where((levers == longest) & (longest > 0), places, -1).max(1)
     scales = places == parts.to_cameras(max_at(count, parts.labels, candidates))[:, None]
-    return jnp.concatenate([nearest_axes(free.turn), shifts | scales], 1)
+    return xp.concatenate([nearest_axes(free.turn), shifts | scales], 1)

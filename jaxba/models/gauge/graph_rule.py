@@ -1,11 +1,10 @@
 """The gauge rule for pose graphs: the first pose of each connected part is held, unless something else holds it."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 
-from jaxba.arrays import Array, Values, max_at, take
+from jaxba.arrays import Array, Values, max_at, namespace, take
 from jaxba.geometry.groups import GROUPS, Group
 from jaxba.models.gauge.parts import components
 from jaxba.models.gauge.roles import Measures, Role, measures, slot_roles
@@ -36,9 +35,9 @@ def _depends_on_frame(problem: Problem, factor: Factor, group: Group) -> Bool[Ar
 
 
 def with_first_poses_held(problem: Problem) -> Problem:
-    variables = dict(problem.variables)
+    xp, variables = namespace(problem), dict(problem.variables)
     for name, group in _bodies(problem).items():
-        held, order = ~variables[name].unfixed().any(1), jnp.arange(len(variables[name]), dtype=np.int32)
+        held, order = ~variables[name].unfixed().any(1), xp.arange(len(variables[name]), dtype=np.int32)
         for factor in problem.factors:
             own = [reader for reader in readers(problem, factor) if reader.name == name]
             if own and measures(problem, factor) is not Measures.SHAPE:
@@ -46,7 +45,7 @@ def with_first_poses_held(problem: Problem) -> Problem:
         observed, count = observed_values(problem)[name], len(order)
         labels = components(problem, name, observed)
         # In each part, the largest key is that of a held pose, or else that of the first.
-        keys = jnp.where(held, count + 1, count - order)
+        keys = xp.where(held, count + 1, count - order)
         variables[name] = variables[name].holding(
             observed & (count - order == take(max_at(count, labels, keys), labels))
         )

@@ -6,11 +6,9 @@ orientation and its size. Stray cameras are left out of those means.
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, positive
+from jaxba.arrays import Array, namespace, positive, repeat
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity, translation_map
 from jaxba.models.gauge.freedom import Freedom
@@ -31,7 +29,7 @@ class Geometry(NamedTuple):
     cameras: Int[Array, "points"]
 
     def mean_over_points(self, parts: Parts, x: Float[Array, "points"]) -> Float[Array, "parts"]:
-        total = parts.total_of(self.cameras, jnp.stack([x, jnp.ones_like(x)], 1))
+        total = parts.total_of(self.cameras, namespace(x).stack([x, namespace(x).ones_like(x)], 1))
         return positive(total[:, 0] / positive(total[:, 1]))
 
     def extent(self, parts: Parts, weights: Float[Array, "cameras"]) -> tuple[Array, Array, Array]:
@@ -42,13 +40,15 @@ class Geometry(NamedTuple):
         spread = parts.mean(weights, ((centers - parts.to_cameras(middle)) ** 2).sum(1))
         if self.points is not None:
             squared = ((self.points - parts.at(self.cameras, middle)) ** 2).sum(1) + parts.at(self.cameras, spread)
-            nearness = lax.rsqrt(positive(squared))
+            nearness = positive(squared) ** -0.5
         return middle, spread, self.mean_over_points(parts, nearness)
 
 
 def _rotation(quaternions: Float[Array, "n 4"]) -> Float[Array, "n 3 3"]:
     """From a mean of quaternions, which is zero for a part without cameras."""
-    return so3.from_quaternion(jnp.concatenate([positive(quaternions[:, :1]), quaternions[:, 1:]], 1))
+    return so3.from_quaternion(
+        namespace(quaternions).concatenate([positive(quaternions[:, :1]), quaternions[:, 1:]], 1)
+    )
 
 
 def _camera_weights(parts: Parts, states: list[Geometry], turns: Float[Array, "cameras 4"]) -> Float[Array, "cameras"]:
@@ -56,33 +56,35 @@ def _camera_weights(parts: Parts, states: list[Geometry], turns: Float[Array, "c
 
     The weights are smooth in the values, and exactly 1 in a scene with no such camera.
     """
-    centers = jnp.stack([se3.center(x.poses) for x in states], 1)
+    xp = namespace(turns)
+    centers = xp.stack([se3.center(x.poses) for x in states], 1)
     # Cameras this close together, compared with the depth, count as being in one place.
-    nearness = jnp.stack([x.mean_over_points(parts, x.inverse_depths) for x in states], 1)
+    nearness = xp.stack([x.mean_over_points(parts, x.inverse_depths) for x in states], 1)
     short = parts.to_cameras(_SHORT_BASELINE / nearness)
 
     def strayness(weights: Float[Array, "cameras"]) -> Float[Array, "cameras"]:
         def mean(x: Array) -> Array:
             return parts.to_cameras(parts.mean(weights, x))
 
-        middle, turn = jnp.split(mean(jnp.concatenate([centers.reshape(-1, 6), turns], 1)), [6], 1)
+        middle, turn = xp.split(mean(xp.concatenate([centers.reshape(-1, 6), turns], 1)), [6], 1)
         offsets = centers - middle.reshape(centers.shape)
-        distances = jnp.sqrt((offsets**2).sum(2) + short**2)
+        distances = xp.sqrt((offsets**2).sum(2) + short**2)
         sizes = positive(mean(distances))
-        before, after = jnp.unstack(offsets / sizes[..., None], axis=1)
+        before, after = xp.unstack(offsets / sizes[..., None], axis=1)
         shifted = ((so3.apply(_rotation(turn), after) - before) ** 2).sum(1)
         turned = 4 * abs(1 - (turns * turn).sum(1) ** 2 / positive((turn**2).sum(1)))  # about the squared angle
-        moves = jnp.sqrt(shifted + turned + _SHORT_BASELINE**2 + (short[:, 0] / sizes[:, 0]) ** 2)
-        return jnp.maximum(distances[:, 0] / sizes[:, 0], moves / positive(mean(moves)))
+        moves = xp.sqrt(shifted + turned + _SHORT_BASELINE**2 + (short[:, 0] / sizes[:, 0]) ** 2)
+        return xp.maximum(distances[:, 0] / sizes[:, 0], moves / positive(mean(moves)))
 
     # Strays draw a plain mean towards themselves and so look less far off. Reweighting leads the mean back first.
-    found = lax.fori_loop(0, 8, lambda _, x: strayness(1 / (1 + (x / 2) ** 4)), jnp.zeros_like(turns[:, 0]))
-    x = jnp.clip(found / _STRAY - 1, 0, 1)
+    found = repeat(8, lambda x: strayness(1 / (1 + (x / 2) ** 4)), xp.zeros_like(turns[:, 0]))
+    x = xp.clip(found / _STRAY - 1, 0, 1)
     return 1 - x * x * (3 - 2 * x)
 
 
 def restoring_similarity(parts: Parts, given: Geometry, solved: Geometry, free: Freedom) -> Similarity:
     """For each part, the map from the frame of `solved` to that of `given`."""
+    xp = namespace(solved)
     turns = so3.to_quaternion(so3.multiply(given.poses[..., :3].mT, solved.poses[..., :3]))
     weights = _camera_weights(parts, [given, solved], turns)
     (target, given_spread, given_near), (source, spread, near) = (x.extent(parts, weights) for x in (given, solved))
@@ -91,13 +93,13 @@ def restoring_similarity(parts: Parts, given: Geometry, solved: Geometry, free: 
         return squared_baseline**2 / (squared_baseline**2 + _SHORT_BASELINE**4)
 
     trust = wide(given_spread * given_near**2) * wide(spread * near**2)
-    by_cameras = jnp.log(positive(given_spread) / positive(spread)) / 2
-    growth = jnp.where(free.scale, trust * by_cameras + (1 - trust) * jnp.log(near / given_near), 0)
+    by_cameras = xp.log(positive(given_spread) / positive(spread)) / 2
+    growth = xp.where(free.scale, trust * by_cameras + (1 - trust) * xp.log(near / given_near), 0)
     turn = parts.mean(weights, turns)
-    rotation = _rotation(jnp.concatenate([turn[:, :1], so3.apply(free.turn, turn[:, 1:])], 1))
-    shift, vector = jnp.zeros_like(source), so3.log(rotation)
+    rotation = _rotation(xp.concatenate([turn[:, :1], so3.apply(free.turn, turn[:, 1:])], 1))
+    shift, vector = xp.zeros_like(source), so3.log(rotation)
     if free.compensation is not None:
-        speed = so3.apply(free.compensation, jnp.concatenate([vector, growth[:, None]], 1))
+        speed = so3.apply(free.compensation, xp.concatenate([vector, growth[:, None]], 1))
         shift = so3.apply(translation_map(vector, growth), speed)
-    pivoted = Similarity(jnp.exp(growth), rotation, shift)
+    pivoted = Similarity(xp.exp(growth), rotation, shift)
     return pivoted._replace(shift=shift + so3.apply(free.shift, target - pivoted.move_points(source)))

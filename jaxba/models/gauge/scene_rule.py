@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, Values, positive, take, where
+from jaxba.arrays import Array, Values, namespace, positive, stop_gradient, take, where
 from jaxba.geometry import se3
 from jaxba.models.gauge.anchors import PointAnchors, nearest_cameras
 from jaxba.models.gauge.freedom import Response, frame_dependent, freedom, informed_residual, redundant_axes
 from jaxba.models.gauge.parts import Parts, components, observers
 from jaxba.models.gauge.restore import Geometry, restoring_similarity
+from jaxba.models.gauge.robust_fit import median
 from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
 from jaxba.solver.devices import collectives
 from jaxba.solver.job import CleanProblem
@@ -69,13 +69,13 @@ def _geometry(names: dict[Role, str], cameras: Values, values: Values) -> Geomet
     if name := names.get(Role.INVERSE_DEPTH):
         return Geometry(poses, None, values[name][:, 0], cameras[name])
     points, seen_by = values[names[Role.POINT]], cameras[names[Role.POINT]]
-    squared = where(seen_by >= 0, ((points - take(se3.center(poses), jnp.maximum(seen_by, 0))) ** 2).sum(1), 0)
-    return Geometry(poses, points, where(squared > 0, lax.rsqrt(positive(squared)), 0), seen_by)
+    squared = where(seen_by >= 0, ((points - take(se3.center(poses), seen_by.clip(0))) ** 2).sum(1), 0)
+    return Geometry(poses, points, where(squared > 0, positive(squared) ** -0.5, 0), seen_by)
 
 
 def _origin(start: Geometry, observed: Bool[Array, "cameras"]) -> Float[Array, "3"]:
     if start.points is None:
-        return jnp.nan_to_num(jnp.nanmedian(where(observed, se3.center(start.poses), np.nan), 0))
+        return median(se3.center(start.poses), observed)
     # Rounding moves a pixel by the point's distance from the origin over its depth, so near points count most.
     weights = start.inverse_depths
     weighted, total = collectives.total(((weights[:, None] * start.points).sum(0), weights.sum()))
@@ -98,13 +98,16 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
     if not names or not given.factors or not all(len(given.variables[name]) for name in names.values()):
         return clean, lambda values: (values, np.True_)
     poses, points = names[Role.CAMERA], names.get(Role.POINT) or names[Role.INVERSE_DEPTH]
-    observed, cameras = clean.observed[poses], {poses: jnp.arange(len(given.variables[poses]), dtype=np.int32)}
+    observed, cameras = (
+        clean.observed[poses],
+        {poses: namespace(given).arange(len(given.variables[poses]), dtype=np.int32)},
+    )
     for name in sorted(set(names.values()) - {poses}):
         is_point = name == names.get(Role.POINT)
         cameras[name] = (
             nearest_cameras(given, name, poses) if is_point else observers(given, name, poses, cameras[poses])
         )
-    origin = _origin(_geometry(names, cameras, lax.stop_gradient(given.values)), observed)
+    origin = _origin(_geometry(names, cameras, stop_gradient(given.values)), observed)
     problem = _centred(given, origin)
 
     variable = problem.variables[points]
@@ -120,7 +123,7 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
     start = _geometry(names, cameras, problem.values)
     reach = abs(start.poses[..., 3]).max(1) + parts.to_cameras(1 / start.mean_over_points(parts, start.inverse_depths))
     undeclared = any(measures(given, factor) is None for factor in given.factors)
-    length = lax.stop_gradient(reach.mean(where=observed) + undeclared * abs(origin).max())
+    length = stop_gradient(reach.sum(where=observed) / observed.sum(dtype=reach.dtype) + undeclared * abs(origin).max())
     free, measured = freedom(problem, parts, length)
 
     def restore(values: Values) -> tuple[Values, Bool[Array, ""]]:
@@ -131,9 +134,9 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
             each = jax.tree.map(lambda x, index=cameras[name]: parts.at(index, x), similarity)
             restored[name] = where(cameras[name] >= 0, moved(role, values[name], each), values[name])
         if measured:
-            kept = _keeps_residuals(*lax.stop_gradient((problem.with_values(restored), responses)))
+            kept = _keeps_residuals(*stop_gradient((problem.with_values(restored), responses)))
             restored = jax.tree.map(lambda new, old: jnp.where(kept, new, old), restored, values)
         return _all_shifted(given, restored, origin), kept & (left.dimension >= free.dimension).all()
 
-    redundant = {poses: redundant_axes(parts, *lax.stop_gradient((start.poses, free)))}
+    redundant = {poses: redundant_axes(parts, *stop_gradient((start.poses, free)))}
     return dataclasses.replace(centred, redundant=redundant), restore

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, exact_products, is_traced, namespace, pytree, static, where_unmasked
+from jaxba.arrays import Array, exact_products, is_traced, look_up, namespace, pytree, static, where_unmasked
 from jaxba.geometry.cameras import CameraModel
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket
@@ -265,7 +265,7 @@ class Scene:
 
         def evaluate(images: Array, points: Array, measured: Array, mask: Array | None) -> Array:
             tables = (poses, images), (calibrations, images), (values["points"], points)
-            arguments = [*(_rows_of(xp, table, index) for table, index in tables), measured]
+            arguments = [*(look_up(table, index) for table, index in tables), measured]
             harmless = np.eye(3, 4), np.arange(calibrations.shape[-1]) < 2, np.ones(3), np.zeros(measured.shape[-1])
             return where_unmasked(mask, function, arguments, harmless)
 
@@ -335,11 +335,3 @@ class Scene:
     def __repr__(self) -> str:
         shapes = [getattr(x, "shape", x) for x in (self.local_extrinsics, self.local_points, self.pixels)]
         return "Scene({}, extrinsics={}, points={}, pixels={})".format(self.model.name, *shapes)
-
-
-def _rows_of(xp: Any, table: Array, index: Int[Array, "..."]) -> Array:
-    """`table[index]`, with each number's values together in memory, where NumPy works on them several times faster."""
-    if len(table) > index.size:  # it would cost more to rearrange the table
-        return xp.take(table, index, 0, mode="clip")
-    taken = xp.take(xp.moveaxis(table, 0, -1), index, -1, mode="clip")
-    return xp.moveaxis(taken, tuple(range(-index.ndim, 0)), tuple(range(index.ndim)))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, cast_floats, exact_products, is_traced, renewed
+from jaxba.arrays import Array, Values, cast_floats, exact_products, is_traced
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge import scene_rule
@@ -20,8 +20,14 @@ from jaxba.models.solve import as_problem, row_name
 from jaxba.solver.checks import first_fault
 from jaxba.solver.derivatives.covariance import marginals
 from jaxba.solver.job import CleanProblem
-from jaxba.solver.plan import lay_out
+from jaxba.solver.plan import can_be_padded, lay_out, padded_layouts, reduced_unknowns, standard_plan
 from jaxba.solver.problem import Problem
+from jaxba.solver.programs.capacities import Capacities
+from jaxba.solver.programs.padding import padded_problem, simplified
+from jaxba.solver.programs.store import run
+
+# With more unknowns than this, inverting the padding would take longer than compiling.
+_PADDED_UNKNOWNS = 3000
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -60,15 +66,30 @@ class Covariance:
         return f"Covariance({', '.join(f'{len(x)} {name}' for name, x in self.blocks.items())}; {self.gauge})"
 
 
-@jax.jit
 @exact_products
-def _compiled(problem: Problem, layouts: Any, loss: Loss) -> Any:
-    given = CleanProblem.of(cast_floats(problem, np.float64), layouts, cast_floats(loss, np.float64))
+def _compiled(problem: Problem, layouts: Any, loss: Loss, capacities: Capacities | None) -> Any:
+    given = CleanProblem.of(cast_floats(problem, np.float64), layouts, cast_floats(loss, np.float64), capacities)
     clean = scene_rule.enter(dataclasses.replace(given, problem=with_first_poses_held(given.problem)))[0]
     tiled = clean.tiled().holding(clean.redundant)
     moving = {name: ~v.held() & clean.observed[name][:, None] for name, v in problem.variables.items()}
     held = {name: variable.held() & moving[name] for name, variable in tiled.variables.items()}
     return marginals(tiled), clean.sound, held
+
+
+def _marginals(problem: Problem, loss: Loss) -> Any:
+    if can_be_padded(problem) and reduced_unknowns(problem) <= _PADDED_UNKNOWNS:
+        plan = standard_plan(simple := simplified(problem), "dense", long=False)
+        assert plan.capacities
+        arguments, capacities = (padded_problem(simple, plan.capacities), padded_layouts(plan)), plan.capacities
+    else:
+        arguments, capacities = (problem, lay_out(problem)), None
+    with jax.enable_x64(True):
+        found, sound, held = jax.tree.map(np.array, run(_compiled, *arguments, loss, capacities=capacities))
+
+    def cut(by_name: Values) -> Values:
+        return {name: x[: len(problem.variables[name])] for name, x in by_name.items()}
+
+    return found._replace(blocks=cut(found.blocks), places=cut(found.places)), sound, cut(held)
 
 
 def covariance(
@@ -86,8 +107,7 @@ def covariance(
     if is_traced(model):
         raise TypeError("covariance takes a model, such as result.solution, outside jit")
     problem = as_problem(model, fixed)
-    with jax.enable_x64(True):
-        found, sound, held = jax.device_get(_compiled(*renewed((problem, lay_out(problem), loss or Squared()))))
+    found, sound, held = _marginals(jax.device_get(problem), loss or Squared())
     if not (found.determined and sound):
         hint = "some poses or intrinsics are not determined: fix them or give them priors; diagnose lists weak images"
         raise ValueError(first_fault(problem, row_name(model)) or hint)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any
 
 import jax
@@ -17,18 +16,19 @@ from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import as_problem, row_name, solve_unaligned
 from jaxba.models.workflows.diagnostics import counted
 from jaxba.solver.checks import first_fault
-from jaxba.solver.plan import Plan, lay_out
+from jaxba.solver.plan import can_be_padded, standard_plan
 from jaxba.solver.problem import Factor, Problem, Slot
+from jaxba.solver.programs.padding import as_list, merged, simplified
 from jaxba.solver.result import Result
 from jaxba.solver.rows import readers
 
 # The indices of a window: of values under a variable's name, and under ("rows", n) and ("groups", n) for factor n.
 Indices = dict[Any, Int[Array, "n"]]
 
-# A window of more images than this may be a long chain, which needs a plan, and so a program, of its own.
+# A window of more images than this may be a long chain, which needs the sparse solver.
 _LONGEST_WINDOW = 100
-# Below these sizes a solve takes a few milliseconds in any case.
-_LEAST_ROWS, _LEAST_POINTS, _LEAST_OTHERS = 6000, 2500, 32
+# Programs start at this size, which holds most windows, so that a growing map does not pause to load a larger one.
+_LEAST_RUNG = 2
 
 
 def _marked(count: int, index: Int[Array, "n"]) -> Bool[Array, "count"]:
@@ -48,7 +48,7 @@ def covisible(scene: Scene, image: int, count: int = 10, min_shared: int = 15) -
 
 
 class LocalAdjuster:
-    """Solves one window after another. It pads them to sizes that only grow, so a stream compiles a few times.
+    """Solves one window after another. It keeps to one size of program for as long as the windows fit.
 
     Args:
         fixed: As for `solve`, over the whole scene. By default the intrinsics and rigs, which other images share.
@@ -58,20 +58,7 @@ class LocalAdjuster:
 
     def __init__(self, fixed: Fixed | None = None, **options: Any) -> None:
         self.fixed, self.options = fixed, options
-        self._capacities: dict[Any, int] = {}
-
-    def _reserve(self, problem: Problem, needs: Indices) -> Indices:
-        """Each list of indices, lengthened by repeating its last."""
-        sizes = {k: (len(v), _LEAST_POINTS if v.eliminate else _LEAST_OTHERS) for k, v in problem.variables.items()}
-        for number, factor in enumerate(problem.factors):
-            sizes["rows", number] = factor.row_shape[0], _LEAST_OTHERS if factor.groups is None else _LEAST_ROWS  # type: ignore[index]
-        old, slack = self._capacities, 1.5 if max(map(len, needs.values())) < 200_000 else 1.15
-        old |= {key: 0 for key, (total, _) in sizes.items() if not total}  # there is nothing to repeat
-        if any(len(index) > old.get(key, -1) for key, index in needs.items()):
-            for key, index in needs.items():  # all grow at once
-                total, least = sizes.get(key, (2, _LEAST_OTHERS))
-                old[key] = total if total <= 1 else max(old.get(key, 0), math.ceil(slack * len(index)), least)
-        return {key: np.pad(x, (0, old[key] - len(x)), "edge" if len(x) else "constant") for key, x in needs.items()}
+        self._rung = _LEAST_RUNG
 
     def solve[Model: (Scene, Problem)](
         self, scene: Model, images: Int[Array, "window"], fixed: Fixed | None = None, **options: Any
@@ -94,13 +81,15 @@ class LocalAdjuster:
         inputs.check_range("images", window, len(frame_of))
         moving = _marked(len(whole.values[poses]), np.asarray(frame_of)[window])
 
-        problem = Problem(whole.variables, tuple(_as_list(whole, factor) for factor in whole.factors))
+        problem = Problem(whole.variables, merged(tuple(as_list(whole, factor) for factor in whole.factors)))
         needs = _window(problem, poses, moving, names.get(Role.POINT) or names[Role.INVERSE_DEPTH])
         held = {poses: ~moving} | ({} if is_scene else _shared(problem, needs))
         variables = problem.variables | {name: problem.variables[name].holding(x) for name, x in held.items()}
-        local = _extracted(Problem(variables, problem.factors), needs, self._reserve(problem, needs))
-        plain = options.get("devices") is None and options.get("linear_solver") != "sparse"
-        plan = Plan(lay_out(local)) if plain and moving.sum() <= _LONGEST_WINDOW else None
+        local, plan = simplified(_extracted(Problem(variables, problem.factors), needs)), None
+        if options.get("devices") is None and can_be_padded(local):
+            long = None if moving.sum() > _LONGEST_WINDOW else False
+            plan = standard_plan(local, options.get("linear_solver", "auto"), long, self._rung)
+            self._rung = max(self._rung, (plan.capacities and plan.capacities.rung) or 0)
         try:
             result = solve_unaligned(local, plan=plan, **options)
         except ValueError as error:  # which names items by their places in the window
@@ -108,20 +97,8 @@ class LocalAdjuster:
 
         values = {name: x.copy() for name, x in whole.values.items()}
         for name, x in result.solution.values.items():
-            values[name][needs[name]] = x[: len(needs[name])]
+            values[name][needs[name]] = x
         return dataclasses.replace(result, solution=scene.with_values(values))  # type: ignore[arg-type,return-value]
-
-
-def _as_list(problem: Problem, factor: Factor) -> Factor:
-    """A grid, as its active rows in groups."""
-    if not factor.grid:
-        return factor
-    (groups, columns), run = np.nonzero(factor.active()), factor.row_shape[1]
-    shared = problem.eliminated_slot(factor)
-    slots = tuple(Slot(x.variable, x.index[groups] * run + columns) if x is shared else x for x in factor.slots)
-    rows = jax.tree.map(lambda x: x[groups, columns], factor.per_row)
-    rows["groups"] = groups.astype(np.int32) if factor.slots != (shared,) else None
-    return dataclasses.replace(factor, slots=slots, grid=False, **rows)
 
 
 def _read_by(problem: Problem, rows: list[Array], *names: str) -> dict[str, Bool[Array, "n"]]:
@@ -162,7 +139,7 @@ def _shared(problem: Problem, needs: Indices) -> dict[str, Bool[Array, "n"]]:
     return _read_by(problem, outside, *names)
 
 
-def _extracted(problem: Problem, needs: Indices, padded: Indices) -> Problem:
+def _extracted(problem: Problem, needs: Indices) -> Problem:
     def renumbered(index: Array, key: Any, count: int) -> Array:
         numbers = np.zeros(count, np.int32)
         numbers[needs[key]] = np.arange(len(needs[key]))
@@ -171,14 +148,14 @@ def _extracted(problem: Problem, needs: Indices, padded: Indices) -> Problem:
 
     factors = []
     for number, factor in enumerate(problem.factors):
-        rows, slots = padded["rows", number], []
+        rows, slots = needs["rows", number], []
         per_row = jax.tree.map(lambda x, rows=rows: x.take(rows, 0), factor.per_row)
-        per_row["mask"] = np.arange(len(rows)) < len(needs["rows", number])
+        per_row["mask"] = None  # all rows of a window are active
         if factor.groups is not None:
             per_row["groups"] = renumbered(per_row["groups"], ("groups", number), problem.group_count(factor))
         for x in readers(problem, factor):
-            entries = rows if x.groups is None else padded["groups", number]
+            entries = rows if x.groups is None else needs["groups", number]
             slots.append(Slot(x.name, renumbered(x.index[entries], x.name, x.size)))
         factors.append(dataclasses.replace(factor, slots=tuple(slots), **per_row))
-    variables = {name: jax.tree.map(lambda x, name=name: x[padded[name]], v) for name, v in problem.variables.items()}
+    variables = {name: jax.tree.map(lambda x, name=name: x[needs[name]], v) for name, v in problem.variables.items()}
     return Problem(variables, tuple(factors))

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, exact_products, positive, where, where_unmasked
+from jaxba.arrays import Array, exact_products, is_traced, positive, where, where_unmasked
 from jaxba.geometry import se3, so3
 from jaxba.models import inputs
+from jaxba.models.batch import pad_to_standard
 from jaxba.models.scene.scene import Scene
+from jaxba.solver.programs.store import is_inside_jit, run_for_host
 
 
 def triangulate(
@@ -38,11 +40,12 @@ def triangulate(
     if isinstance(poses, np.ndarray) and (registered := so3.is_near_rotation(poses[..., :3])).any():
         origin = np.median(se3.center(poses[registered]), 0)
         poses = se3.from_parts(poses[..., :3], se3.apply(poses, origin[None]))
-    points = _intersect(dataclasses.replace(scene, local_extrinsics=poses, origin=None, rig=None))
-    return points + origin[None] if isinstance(points, jax.core.Tracer) else np.asarray(points) + origin
+    scene = dataclasses.replace(scene, local_extrinsics=poses, origin=None, rig=None, ticket=None, local_priors=())
+    if is_traced(scene) or is_inside_jit():
+        return jax.jit(_intersect)(scene) + origin[None]
+    return run_for_host(_intersect, pad_to_standard(jax.device_get(scene)))[: tracks.shape[1]] + origin
 
 
-@jax.jit
 @exact_products
 def _intersect(scene: Scene) -> Float[Array, "points 3"]:
     dtype = jnp.result_type(scene.local_extrinsics, scene.pixels)

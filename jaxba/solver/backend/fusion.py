@@ -9,20 +9,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.xla_metadata import xla_metadata_call
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, take
+from jaxba.arrays import Array, namespace, take
 from jaxba.solver.backend.maps import batch_first, elementwise
 from jaxba.solver.backend.tuning import tuning
 
 _RUN = 128  # a GPU sums a long tile in runs of this many rows
+_LANES = 8
 
 
 def unfused[T](tree: T) -> T:
     """The same arrays, cut off from what made them: XLA neither recomputes them nor moves work across this point."""
-    return lax.optimization_barrier(tree)
+    return tree if namespace(tree) is np else lax.optimization_barrier(tree)
+
+
+def as_one_kernel[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """Has a CPU run the function, with its loops, as one piece of machine code. It is not vectorised."""
+    return xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
 
 
 def gathered(table: Float[Array, "n k"], index: Int[Array, "*rows"]) -> list[Float[Array, "*rows"]]:
@@ -50,6 +57,9 @@ def _reduce(columns: list[Array], axis: int) -> list[Array]:
 def tile_sums(columns: list[Float[Array, "tiles rows"]]) -> list[Float[Array, "tiles"]]:
     """Sums each array within tiles. One pass does as many sums as the device has registers for."""
     most = 48 if tuning().fuses_rows else 9
+    if not tuning().fuses_rows and len(columns) > 6 and not columns[0].shape[1] % (8 * _LANES):
+        # A CPU sums along a row one number at a time, but adds eighths of it to each other a vector at a time.
+        columns, most = unfused(together([sum(jnp.split(x, 8, 1)) for x in columns])), 48
     if tuning().fuses_rows and columns and columns[0].shape[1] > 2 * _RUN:  # a few long tiles would leave a GPU idle
         padding = (0, 0), (0, -columns[0].shape[1] % _RUN)
         columns = [

@@ -4,8 +4,10 @@ import dataclasses
 
 import jax
 
-# Without this, XLA leaves half of an AVX-512 register unused.
-COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+COMPILER_OPTIONS = {
+    "xla_cpu_prefer_vector_width": 512,  # or else XLA leaves half of an AVX-512 register unused
+    "xla_disable_hlo_passes": "small-while-loop-hoisting",  # it leaves a loop over small chunks unvectorised
+}
 # XLA leaves many loops of an odd length unvectorised on a CPU, so long arrays are padded to a multiple of this.
 VECTOR_MULTIPLE = 128
 
@@ -68,7 +70,7 @@ TUNINGS = {
 
 
 def _platform() -> str:
-    chosen = jax.config.values["jax_default_device"]  # a device, the name of a platform, or None
+    chosen = jax.default_device.value  # a device, the name of a platform, or None
     return getattr(chosen, "platform", chosen) or jax.default_backend()
 
 

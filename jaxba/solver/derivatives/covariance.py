@@ -57,9 +57,15 @@ def _eliminated_blocks(reduced: Reduced, inverse: Float[Array, "reduced reduced"
     chunks, coupling = dense.coupling_chunks(reduced)
     if chunks:
 
-        def inner(chunk: Array) -> Array:
+        def inner(chunk: Array, found: Array) -> Array:
             e = coupling(chunk)
-            return jnp.einsum("ipar,ipbr->prab", e, jnp.tensordot(inverse, e, 1))
+            return found.at[chunk].set(jnp.einsum("ipar,ipbr->prab", e, jnp.tensordot(inverse, e, 1)))
 
-        middle += lax.map(inner, jnp.arange(chunks, dtype=np.int32)).reshape(-1, width, width)[: len(roots)]
+        # Chunks of nothing but padding are left out.
+        _, runs, _, run = jax.eval_shape(coupling, np.int32(0)).shape
+        last = jnp.where(roots.any((1, 2)), jnp.arange(len(roots)), 0).max()
+        found = lax.fori_loop(
+            0, last // (runs * run) + 1, inner, jnp.zeros((chunks, runs, run, width, width), roots.dtype)
+        )
+        middle += found.reshape(-1, width, width)[: len(roots)]
     return roots.mT @ middle @ roots

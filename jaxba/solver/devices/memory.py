@@ -8,6 +8,8 @@ import numpy as np
 import psutil
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# With arguments of fewer bytes than this, nothing is checked, since asking the compiler takes 20 ms.
+_LARGE = 2**25
 
 
 def _free_bytes(device: Any) -> float:
@@ -18,8 +20,11 @@ def _free_bytes(device: Any) -> float:
     return min(free, int(limit) - psutil.Process().memory_info().rss) if limit.isdigit() else free
 
 
-def check_fits(compiled: Any, devices: list[Any], arguments: Any) -> None:
-    """`devices` are this process's. The figure is the compiler's own, for each of them."""
+def check_fits(compiled: Any, arguments: Any) -> None:
+    """The figure is the compiler's own, for each of this process's devices."""
+    if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(arguments)) < _LARGE:
+        return
+    devices = list(jax.tree.leaves(compiled.output_shardings)[0].addressable_devices)
     plan, on_cpu = compiled.memory_analysis(), devices[0].platform == "cpu"
     if plan is None:
         return

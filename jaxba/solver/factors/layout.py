@@ -42,10 +42,10 @@ def stable_order(keys: Int[Array, "n"], key_count: int) -> Int[Array, "n"]:
     return namespace(keys).argsort(keys, stable=True).astype(np.int32)
 
 
-def arrange(groups: Int[Array, "rows"], group_count: int) -> Layout:
+def arrange(groups: Int[Array, "rows"], group_count: int, size: int | None = None) -> Layout:
     """Sorts rows into tiles: on the host if `groups` is concrete. The shape does not depend on their values."""
     xp: Any = jnp if is_traced(groups) else np
-    count, size = groups.shape[0], tile_size(groups.shape[0], group_count)
+    count, size = groups.shape[0], size or tile_size(groups.shape[0], group_count)
     tiles = (count + group_count * (size - 1)) // size
     # NumPy sorts 16-bit keys by radix, in linear time.
     keys = xp.clip(xp.asarray(groups), 0, group_count - 1).astype(np.uint16 if group_count < 2**16 else np.int32)
@@ -56,7 +56,8 @@ def arrange(groups: Int[Array, "rows"], group_count: int) -> Layout:
     tile_groups = xp.minimum(xp.searchsorted(tile_ends, xp.arange(tiles), side="right"), group_count - 1)
     first = bounds[tile_groups] + size * (xp.arange(tiles) - (tile_ends - tile_counts)[tile_groups])
     # Rows usually come point by point. Tiles in the order of their rows then read neighbouring points, from the cache.
-    by_row = xp.argsort(order.take(first + size // 2, mode="clip"), stable=True)
+    middles = order.take(first + size // 2, mode="clip")
+    by_row = xp.argsort(xp.where(first < bounds[tile_groups + 1], middles, count), stable=True)  # empty tiles go last
     first, tile_groups = first[by_row], tile_groups[by_row]
     places = first.astype(np.int32)[:, None] + xp.arange(size, dtype=np.int32)
     rows = xp.where(places < bounds[tile_groups + 1][:, None], order.take(places, mode="clip"), -1)

@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array, PerAxis, Values, pytree, static, take
-from jaxba.solver.backend.fusion import together
+from jaxba.solver.backend.fusion import together, unfused
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.layout import RowIndex
 from jaxba.solver.factors.row_model import RowModel, step_ranges
@@ -141,11 +141,10 @@ class LinearizedFactor:
 
         slots = tuple((variable.manifold, variable.eliminate, variable.axes) for variable in self.variables)
         kind = self.factor.residual, self.factor.depth, slots, self.sideways_column
-        return (
-            functools.partial(_on_row, model, method, kind),
-            self.values,
-            *map(spread, (self.depth_damping, *arguments)),
-        )
+        spread_out = tuple(map(spread, (self.depth_damping, *arguments)))
+        if self.factor.is_chunk and not tuning().fuses_rows:  # a kernel that gathers is not vectorised
+            spread_out = unfused(spread_out)
+        return functools.partial(_on_row, model, method, kind), self.values, *spread_out
 
     def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:
         """Sums what a method of `RowModel` gives. The last `eliminated` numbers are summed by that value."""

@@ -16,12 +16,11 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
-from jaxba.arrays import Array, PerAxis, add_at, dot, pytree, take
+from jaxba.arrays import IN_BOUNDS, Array, PerAxis, add_at, pytree, take
 from jaxba.solver.backend.fusion import tile_sums, together
 from jaxba.solver.backend.tuning import tuning
-from jaxba.solver.factors.layout import RowIndex
 from jaxba.solver.factors.linearized import LinearizedFactor, PerGroup, PerValue, Sums, Terms, lower_triangle
-from jaxba.solver.factors.row_model import RowModel
+from jaxba.solver.factors.row_model import RowModel, upper_root
 from jaxba.solver.factors.scalarize import Columns
 
 Rows = list[Float[Array, "tiles rows"]]
@@ -37,8 +36,8 @@ def _eliminated_product(model: RowModel, x: Float[Array, "c"], curvature: Array 
     return model.hessian_times(jnp.concatenate([x, model.zero[len(x) :]]), curvature)[len(x) :]
 
 
-def _block_root(model: RowModel, root: Float[Array, "e e"] | None) -> Float[Array, "M c"]:
-    return model.block_root(model.block_weight(root))
+def _block_root(model: RowModel, middle: Float[Array, "M+1 M"]) -> Float[Array, "M c"]:
+    return model.block_root(upper_root(middle))
 
 
 def _block_triangle(model: RowModel, weight: Float[Array, "M M"]) -> Float[Array, "c*(c+1)/2"]:
@@ -51,23 +50,35 @@ class RecomputedFactor(LinearizedFactor):
     def _map(self, method: Callable[..., Any], *arguments: Any) -> Rows:
         return self.factor.map(*self.for_rows(RowModel, method, *arguments), differentiable=self.differentiable)
 
-    def _sum(self, terms: Callable[[Self], Rows], eliminated: int) -> tuple[Any, PerAxis]:
-        """The group of each tile and its sums, if there are any, and the sums by eliminated value."""
+    def _sum(self, terms: Callable[[Self], tuple[Array | None, Rows]], eliminated: int) -> tuple[Any, PerAxis]:
+        """`terms` gives any sums for each tile, `[tiles, k]`, and the numbers to be added up by eliminated value.
 
-        def add(totals: list[Array], chunk: Self) -> tuple[list[Array], Any]:
-            rows = terms(chunk)
-            by_group, by_value = rows[: len(rows) - eliminated], rows[len(rows) - eliminated :]
-            sums = (chunk.factor.tile_groups, jnp.stack(tile_sums(by_group), -1)) if by_group else None
-            return chunk.row_index.add(totals, by_value) if by_value else [], sums
-
+        The results are the group of each tile beside its sums, and the sums by eliminated value.
+        """
+        factor = self.factor
         totals = self.row_index.zeros(eliminated, self.values[0].dtype) if eliminated else []
-        chunks = min(self.factor.valid.size // tuning().chunk_rows, len(self.factor.valid))
-        if chunks > 1 and not self.differentiable:  # the derivative of each chunk would be as large as the whole's
-            numbers = jnp.arange(chunks, dtype=np.int32)
-            totals, sums = lax.scan(lambda totals, number: add(totals, self._chunk(number, chunks)), totals, numbers)
+
+        def add(chunk: Self, totals: list[Array]) -> tuple[Array | None, list[Array]]:
+            sums, by_value = terms(chunk)
+            return sums, chunk.row_index.add(totals, by_value) if by_value else []
+
+        if factor.chunk and not self.differentiable:  # the derivative of each chunk would be as large as the whole's
+
+            @jax.jit  # so that it is traced once
+            def add_chunk(number: Array, totals: list[Array]) -> Any:
+                chunk = self._chunk(number)
+                return chunk.factor.tile_groups, *add(chunk, totals)
+
+            def step(number: Array, carry: Any) -> Any:
+                tile_groups, sums, totals = add_chunk(number, carry[1])
+                return None if sums is None else carry[0].at[tile_groups].add(sums, **IN_BOUNDS), totals
+
+            like = add_chunk.eval_shape(np.int32(0), totals)[1]
+            start = like and jnp.zeros((len(self.columns), like.shape[1]), like.dtype)
+            groups, (sums, totals) = None, factor.over_chunks(step, (start, totals))
         else:
-            totals, sums = add(totals, self)
-        return sums, self.row_index.columns(totals, eliminated) if eliminated else []
+            groups, (sums, totals) = factor.tile_groups, add(self, totals)
+        return None if sums is None else (groups, sums), self.row_index.columns(totals, eliminated) if totals else []
 
     def _by_group(
         self, groups: Int[Array, "*tiles"] | None, sums: Float[Array, "*tiles k"]
@@ -81,30 +92,17 @@ class RecomputedFactor(LinearizedFactor):
             return Terms(take(self.columns, groups.ravel()), sums.reshape(groups.size, -1))
         return Terms(self.columns, self._by_group(groups, sums))
 
-    def _chunk(self, number: Int[Array, ""], chunks: int) -> Self:
-        """Chunks are of one size, so the last ones overlap those before them. Tiles that come again are masked."""
-        factor, tiles = self.factor, len(self.factor.valid)
-        size = -(-tiles // chunks)
-        start = jnp.minimum(number * size, tiles - size)
-        numbers = start + jnp.arange(size, dtype=np.int32)
-
-        def cut(x: Array, axis: int = -2) -> Array:
-            return lax.dynamic_slice_in_dim(x, start, size, axis % x.ndim, allow_negative_indices=False)
-
-        per_row, values = jax.tree.map(cut, (factor.row.per_row, self.values))
-        factor = dataclasses.replace(
-            factor,
-            indices=tuple(
-                dataclasses.replace(x, index=cut(x.index, 0)) if isinstance(x, RowIndex) else x for x in factor.indices
-            ),
-            tile_groups=numbers if factor.tile_groups is None else cut(factor.tile_groups, 0),
-            row=dataclasses.replace(factor.row, **per_row),
-            valid=cut(factor.valid) & (numbers >= number * size)[:, None],
-        )
-        return dataclasses.replace(self, factor=factor, values=values)
+    def _chunk(self, number: Int[Array, ""]) -> Self:
+        values = jax.tree.map(lambda x: self.factor.cut(x, number), self.values)
+        return dataclasses.replace(self, factor=self.factor.chunk_at(number), values=values)
 
     def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:
-        by_tile, by_value = self._sum(lambda chunk: chunk._map(method, *arguments), eliminated)
+        def terms(chunk: Self) -> tuple[Array | None, Rows]:
+            rows = chunk._map(method, *arguments)
+            by_group, by_value = rows[: len(rows) - eliminated], rows[len(rows) - eliminated :]
+            return jnp.stack(tile_sums(by_group), -1) if by_group else None, by_value
+
+        by_tile, by_value = self._sum(terms, eliminated)
         return by_tile and self._terms(*by_tile), by_value
 
     def first_terms(self, axes: Partial | None, eliminated: int) -> tuple[Self, Sums]:
@@ -118,17 +116,33 @@ class RecomputedFactor(LinearizedFactor):
         return self.sum(_eliminated_product, PerGroup(x), self.curvature, eliminated=self.e)[1]
 
     def reduced_blocks(self, root: PerValue | None) -> Float[Array, "groups c c"]:
+        def triangles(chunk: Self) -> tuple[Array, Rows]:
+            """XLA would store the gathered roots, and U has fewer numbers."""
+            weight = together(chunk._map(RowModel.block_weight, root))
+            products = chunk._map(_block_triangle, Columns(weight, (math.isqrt(len(weight)),) * 2))
+            return jnp.stack(tile_sums(products), -1), []
+
+        def squares(chunk: Self) -> tuple[Array, Rows]:
+            """In one kernel with N, each square root would get a kernel of its own that computes J again."""
+            middle = chunk._map(RowModel.block_middle, root)
+            size = math.isqrt(len(middle))
+            roots = chunk._map(_block_root, Columns(middle, (size + 1, size)))
+            tall = jnp.stack([jnp.concatenate(roots[i :: self.c], 1) for i in range(self.c)], 1)
+            return (tall @ tall.mT).reshape(len(tall), -1), []
+
+        if not tuning().fuses_rows:
+            return self._by_group(*self._sum(squares, 0)[0]).reshape(-1, self.c, self.c)
         pairs = lower_triangle(self.c)
-
-        def products(chunk: Self) -> Rows:
-            if tuning().fuses_rows:  # XLA would store the gathered roots, and U has fewer numbers
-                weight = together(chunk._map(RowModel.block_weight, root))
-                return chunk._map(_block_triangle, Columns(weight, (math.isqrt(len(weight)),) * 2))
-            roots = chunk._map(_block_root, root)
-            return [dot(roots[i :: self.c], roots[j :: self.c]) for i, j in pairs]
-
         places = [[pairs.index((max(i, j), min(i, j))) for j in range(self.c)] for i in range(self.c)]
-        return self._by_group(*self._sum(products, 0)[0])[:, np.array(places)]
+        return self._by_group(*self._sum(triangles, 0)[0])[:, np.array(places)]
 
     def coupling(self, root: PerValue | None, axis: int) -> Float[Array, "..."]:
-        return jnp.stack(self._map(RowModel.coupling, root), axis)
+        if self.factor.chunks is None or self.differentiable:
+            return jnp.stack(self._map(RowModel.coupling, root), axis)
+
+        def store(number: Array, whole: Array) -> Array:
+            part = jnp.stack(self._chunk(number)._map(RowModel.coupling, root), axis)
+            return lax.dynamic_update_slice_in_dim(whole, part, self.factor.start(number), int(axis == 0))
+
+        shape = np.insert(self.factor.valid.shape, axis, self.c * self.e)
+        return self.factor.over_chunks(store, jnp.zeros(shape, self.values[0].dtype))

@@ -138,17 +138,24 @@ class RowModel:
         c, jacobian = self.reduced_size, self.model_jacobian
         return jacobian[:, :c].T @ self.weigh_model(jacobian[:, c:] @ root.T)
 
-    def block_weight(self, root: Float[Array, "e e"] | None) -> Float[Array, "M M"]:
-        """U, such that J^T U^T U J is the row's reduced block, less its own E E^T if `root` is given."""
+    def block_middle(self, root: Float[Array, "e e"] | None) -> Float[Array, "M+1 M"]:
+        """N, such that J^T N J is the row's reduced block, less its own E E^T if `root` is given.
+
+        Below it is the diagonal that N has without that, which tells the size of its rounding.
+        """
         if root is not None and self.depth_damping is not None:  # a preconditioner does as well without
-            return dataclasses.replace(self, depth_damping=None).block_weight(root)
+            return dataclasses.replace(self, depth_damping=None).block_middle(root)
         c, jacobian = self.reduced_size, self.model_jacobian
         middle = self.weigh_model(jnp.eye(len(jacobian), dtype=self.zero.dtype))
-        sizes = [middle[k, k] for k in range(len(middle))]
+        sizes = jnp.stack([middle[k, k] for k in range(len(middle))])
         if root is not None:
             absorbed = self.weigh_model(jacobian[:, c:] @ root.T)
             middle -= absorbed @ absorbed.T
-        return _upper_root(middle, sizes)
+        return jnp.concatenate([jnp.triu(middle), sizes[None]])
+
+    def block_weight(self, root: Float[Array, "e e"] | None) -> Float[Array, "M M"]:
+        """U, with U^T U = N."""
+        return upper_root(self.block_middle(root))
 
     def block_root(self, weight: Float[Array, "M M"]) -> Float[Array, "M c"]:
         """U J."""
@@ -162,8 +169,9 @@ def step_ranges(variables: list[Variable]) -> list[slice]:
     return [slice(ends[slot] - variable.width, ends[slot]) for slot, variable in enumerate(variables)]
 
 
-def _upper_root(matrix: Any, sizes: list[Array]) -> Float[Array, "m m"]:
-    """The Cholesky factor of a small matrix that is positive semidefinite but for the rounding of these sizes."""
+def upper_root(middle: Float[Array, "m+1 m"]) -> Float[Array, "m m"]:
+    """The Cholesky factor of `block_middle`, which is positive semidefinite but for rounding."""
+    matrix, sizes = middle[:-1], middle[-1]
     size, eps = len(matrix), jnp.finfo(matrix.dtype).eps
     rows = []
     for k in range(size):

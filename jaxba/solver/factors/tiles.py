@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -10,15 +11,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, Values, pytree, static, take
+from jaxba.arrays import Array, Values, grown, namespace, pytree, static, take, where
 from jaxba.solver.backend.fusion import gathered, kernel_inputs, together, unfused
 from jaxba.solver.backend.maps import elementwise
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.layout import Layout, RowIndex
 from jaxba.solver.factors.scalarize import Columns, NotScalarError, as_function, map_scalars, shared
 from jaxba.solver.problem import Factor, Problem, Variable, with_values
+from jaxba.solver.programs.capacities import Room
 from jaxba.solver.rows import Row, vmap_rows
 
 
@@ -45,10 +48,44 @@ class TiledFactor:
     row: Row
     valid: Bool[Array, "tiles rows"]  # neither masked nor padding
     active: Bool[Array, "tiles rows"]  # valid, and not of weight zero
+    chunk: int = static(default=0)  # how many tiles a pass takes at a time, or 0 for all
+    chunks: Int[Array, ""] | None = None  # how many of those hold rows, if the rest may be padding
+    is_chunk: bool = static(default=False)
 
     @property
     def row_index(self) -> RowIndex | None:
         return next((index for index in self.indices if isinstance(index, RowIndex)), None)
+
+    def cut(self, x: Array, number: Int[Array, ""], axis: int = -2) -> Array:
+        """One chunk of an array over the tiles. Chunks are of one size, so the last may overlap the one before it."""
+        return lax.dynamic_slice_in_dim(x, self.start(number), self.chunk, axis % x.ndim, allow_negative_indices=False)
+
+    def start(self, number: Int[Array, ""]) -> Int[Array, ""]:
+        return jnp.minimum(number * self.chunk, len(self.valid) - self.chunk)
+
+    def chunk_at(self, number: Int[Array, ""]) -> "TiledFactor":
+        """The factor of those tiles alone. Any that come again are masked."""
+        cut, numbers = (
+            functools.partial(self.cut, number=number),
+            self.start(number) + jnp.arange(self.chunk, dtype=np.int32),
+        )
+        is_new = (numbers >= number * self.chunk)[:, None] if len(self.valid) % self.chunk else True
+        return dataclasses.replace(
+            self,
+            indices=tuple(
+                dataclasses.replace(x, index=cut(x.index, axis=0)) if isinstance(x, RowIndex) else x
+                for x in self.indices
+            ),
+            tile_groups=numbers if self.tile_groups is None else cut(self.tile_groups, axis=0),
+            row=dataclasses.replace(self.row, **jax.tree.map(cut, self.row.per_row)),
+            valid=cut(self.valid) & is_new,
+            is_chunk=True,
+        )
+
+    def over_chunks[T](self, step: Callable[[Array, T], T], start: T) -> T:
+        """Calls `step` with the number of each chunk that may hold rows."""
+        count = -(-len(self.valid) // self.chunk) if self.chunks is None else self.chunks
+        return lax.fori_loop(np.int32(0), jnp.int32(count), step, start)
 
     def to_tiles(self, per_group: Array) -> Array:
         return per_group if self.tile_groups is None else take(per_group, self.tile_groups)
@@ -81,8 +118,9 @@ class TiledFactor:
 
         def kernel(valid: Array, arguments: Any) -> list[Array]:
             # On a CPU, XLA would share terms between kernels and hoist them out of loops, and so store each one.
+            # It cannot with a chunk, whose arrays it may as well read where they lie.
             fused = tuning().fuses_rows
-            arguments = arguments if fused else unfused(arguments)
+            arguments = arguments if fused or self.is_chunk else unfused(arguments)
             if differentiable:
                 leaves, structure = jax.tree.flatten(arguments, _is_columns)
                 spread = kernel_inputs(valid, [x.entries() for x in leaves])
@@ -159,31 +197,48 @@ def offsets(variables: dict[str, Variable]) -> tuple[dict[str, int], int]:
     return dict(zip(sizes, starts)), starts[-1]
 
 
-def tile(factor: Factor, variables: dict[str, Variable], layout: Layout | None, wide_size: int) -> TiledFactor:
-    """For a factor that has rows, and whose indices are in range."""
+def _chunk(tiles: int, rows: int) -> int:
+    chunks = min(tiles * rows // tuning().chunk_rows, tiles)
+    return -(-tiles // chunks) if chunks > 1 else 0
+
+
+def tile(
+    factor: Factor, variables: dict[str, Variable], layout: Layout | None, wide_size: int, room: Room | None = None
+) -> TiledFactor:
+    """For a factor that has rows, and whose indices are in range. Empty tiles are added to fill any `room`."""
+    xp = namespace(factor, layout)
+    rows = layout and xp.maximum(layout.rows, 0)
 
     def tiled(x: Array) -> Array:
         if layout and 1 < math.prod(x.shape[1:]) <= 9:  # a few gathers are faster than one and a transposition
-            columns = jnp.unstack(jnp.reshape(x, (len(x), -1)), axis=1)
-            return jnp.stack([tiled(column) for column in columns]).reshape(*x.shape[1:], *layout.rows.shape)
-        x = take(x, jnp.maximum(layout.rows, 0)) if layout else x if factor.grid else x[:, None]
-        return jnp.moveaxis(x, (0, 1), (-2, -1))
+            columns = xp.unstack(xp.reshape(x, (len(x), -1)), axis=1)
+            return xp.stack([tiled(column) for column in columns]).reshape(*x.shape[1:], *layout.rows.shape)
+        x = take(x, rows) if layout else x if factor.grid else x[:, None]
+        return xp.moveaxis(x, (0, 1), (-2, -1))
 
-    valid, active = (tiled(x) & (layout.rows >= 0 if layout else True) for x in (factor.unmasked(), factor.active()))
+    def filled(x: Array) -> Array:
+        return grown(x, *x.shape[:-2], *room.tiles) if room else x
+
+    present = layout.rows >= 0 if layout else True
+    valid, active = (filled(tiled(x) & present) for x in (factor.unmasked(), factor.active()))
     names, indices = tuple(slot.variable for slot in factor.slots), []
     starts, columns = offsets(variables)[0], []
     for slot in factor.slots:
         variable, index = variables[slot.variable], slot.index
         if variable.eliminate:
-            if not factor.grid:  # padding that all read one value would have a GPU's threads queue to add zeros to it
-                spread = jnp.arange(valid.size, dtype=np.int32).reshape(valid.shape) % len(variable)
-                index = jnp.where(valid, tiled(index), spread)
+            index = index if factor.grid else filled(tiled(index))
+            if xp is jnp and not factor.grid:  # a GPU's threads would queue to add the padding's zeros to one value
+                index = where(valid, index, jnp.arange(valid.size, dtype=np.int32).reshape(valid.shape) % len(variable))
             index = RowIndex(index, len(variable), valid.shape[1])
         else:
             first = starts[slot.variable] + variable.width * index[:, None]
             columns.append(first + np.arange(variable.width, dtype=np.int32)[None])
         indices.append(index)
-    places = jnp.concatenate(columns, 1) if columns else jnp.zeros((0, 0), np.int32)
-    row = dataclasses.replace(Row.of(factor), **jax.tree.map(tiled, Row.of(factor).per_row))
-    kind = factor.residual, factor.depth, factor.prior, wide_size
-    return TiledFactor(*kind, names, tuple(indices), places, layout.groups if layout else None, row, valid, active)
+    places = xp.concatenate(columns, 1) if columns else xp.zeros((0, 0), np.int32)
+    row = dataclasses.replace(Row.of(factor), **jax.tree.map(lambda x: filled(tiled(x)), Row.of(factor).per_row))
+    chunk, chunks = _chunk(*valid.shape), None
+    if room and room.chunk:
+        ends = xp.where(valid.any(1), xp.arange(1, len(valid) + 1, dtype=np.int32), 0)
+        chunk, chunks = room.chunk, -(-ends.max() // room.chunk)
+    kind, groups = (factor.residual, factor.depth, factor.prior, wide_size), layout and grown(layout.groups, len(valid))
+    return TiledFactor(*kind, names, tuple(indices), places, groups, row, valid, active, chunk, chunks)

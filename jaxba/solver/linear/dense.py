@@ -24,8 +24,13 @@ MAX_UNKNOWNS = 20_000
 _FLOPS_PER_ENTRY = 200
 
 
-def coupling_chunks(reduced: Reduced) -> tuple[int, Callable[[Array], Float[Array, "reduced runs e run"]]]:
-    """E, with W C^-1 W^T = E E^T, for a chunk of eliminated values at a time: how many chunks, and how to make one."""
+def coupling_chunks(
+    reduced: Reduced, by_row: Array | None = None
+) -> tuple[int, Callable[[Array], Float[Array, "reduced runs e run"]]]:
+    """E, with W C^-1 W^T = E E^T, for a chunk of eliminated values at a time: how many chunks, and how to make one.
+
+    `by_row` is the only factor's coupling, if that is at hand.
+    """
     factors = reduced.system.coupling_factors
     if not factors:
         return 0, jnp.asarray
@@ -34,7 +39,8 @@ def coupling_chunks(reduced: Reduced) -> tuple[int, Callable[[Array], Float[Arra
     run = first.rows if all(x.row_index.by_block and x.row_index.rows == first.rows for x in factors) else 1
     chunks = -(-first.count * width * size // _CHUNK)
     runs = -(-first.count // run // chunks)
-    whitened = [factor.coupling(reduced.row_roots(), 1 if run > 1 else 2) for factor in factors]
+    at_hand = by_row is not None and run == 1
+    whitened = [by_row] if at_hand else [x.coupling(reduced.row_roots(), 1 if run > 1 else 2) for x in factors]
 
     def make(chunk: Array) -> Array:
         dense = jnp.zeros((size, runs, width * run), reduced.damping.dtype)
@@ -66,9 +72,9 @@ class _Pairs(NamedTuple):
         return cls(order, jnp.where(keys < count, jnp.arange(len(keys), dtype=np.int32) - take(starts, keys) + 1, 0))
 
 
-def _subtract_pairs(matrix: Array, reduced: Reduced, factor: LinearizedFactor, pairs: _Pairs, wanted: Array) -> Array:
+def _subtract_pairs(matrix: Array, by_row: Array, factor: LinearizedFactor, pairs: _Pairs, wanted: Array) -> Array:
     """Takes W C^-1 W^T away one pair of rows at a time, in a time that goes with their number, whatever the graph."""
-    entries = factor.coupling(reduced.row_roots(), 2).reshape(-1, factor.c * factor.e)
+    entries = by_row.reshape(-1, factor.c * factor.e)
     columns, ends = factor.factor.to_tiles(factor.columns), jnp.cumsum(pairs.partners, dtype=np.int32)
     size = tuning().chunk_pairs
 
@@ -94,12 +100,13 @@ def reduced_matrix(reduced: Reduced) -> Float[Array, "reduced reduced"]:
         matrix = matrix.at[factor.columns[:, :, None], factor.columns[:, None]].add(factor.reduced_blocks(None))
     coupled = reduced.system.coupling_factors
     flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
-    by_pairs = None
-    if len(coupled) == 1 and flops > tuning().pairs_from_flops:
-        pairs = _Pairs.of(coupled[0])
+    by_pairs = by_row = None
+    # The product takes as long for padding as for values, and pairs do not.
+    if len(coupled) == 1 and (flops > tuning().pairs_from_flops or coupled[0].factor.chunks is not None):
+        pairs, by_row = _Pairs.of(coupled[0]), coupled[0].coupling(reduced.row_roots(), 2)
         by_pairs = pairs.partners.sum(dtype=np.float32) < min(flops / (_FLOPS_PER_ENTRY * coupled[0].c ** 2), 2**30)
-        matrix = _subtract_pairs(matrix, reduced, coupled[0], pairs, by_pairs)
-    chunks, coupling = coupling_chunks(reduced)
+        matrix = _subtract_pairs(matrix, by_row, coupled[0], pairs, by_pairs)
+    chunks, coupling = coupling_chunks(reduced, by_row)
 
     def subtract_chunk(chunk: Array, matrix: Array) -> Array:
         dense = coupling(chunk).reshape(reduced.size, -1)

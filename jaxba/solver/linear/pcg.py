@@ -44,8 +44,10 @@ def block_preconditioner(reduced: Reduced) -> Partial:
     # Row i of a table holds the entries of S that lie within the value of unknown i, and last how many groups have it.
     width = max(width for _, (_, width) in reduced.system.shapes)
     layouts, tables = [_within_slots(factor, width) for factor in factors], []
-    for factor, matrix, (within, _) in zip(factors, matrices, layouts):
-        entries = jnp.where(within[None] < 0, 1, matrix[:, np.arange(factor.c)[:, None], within])
+    # A group without rows, such as padding, must not take a share of a value that it names.
+    has_rows = [matrix.trace(0, 1, 2)[:, None, None] != 0 for matrix in matrices]
+    for factor, matrix, (within, _), counts in zip(factors, matrices, layouts, has_rows):
+        entries = jnp.where(within[None] < 0, counts, matrix[:, np.arange(factor.c)[:, None], within])
         places = (width + 1) * factor.columns[..., None] + np.arange(width + 1, dtype=np.int32)[None, None]
         tables.append(add_at(size * (width + 1), places, entries))
     whole = sum(tables)
@@ -53,7 +55,7 @@ def block_preconditioner(reduced: Reduced) -> Partial:
     scale = jnp.where(free, lax.rsqrt(reduced.system.diagonal.reduced + reduced.damping), 0)
     covered = jnp.zeros(size, bool)
     patches = []
-    for factor, matrix, (_, across), table in zip(factors, matrices, layouts, tables):
+    for factor, matrix, (_, across), table, counts in zip(factors, matrices, layouts, tables, has_rows):
         columns, identity = factor.columns, jnp.eye(factor.c, dtype=dtype)
         matrix = jnp.where(across[None] < 0, matrix, take(whole, (width + 1) * columns[..., None] + abs(across)[None]))
         ridge = jnp.where(free, reduced.damping * scale**2 + 8 * jnp.finfo(dtype).eps, 1)
@@ -62,7 +64,7 @@ def block_preconditioner(reduced: Reduced) -> Partial:
         inverse = where(jnp.isfinite(inverse[:, -1, -1]), (inverse + inverse.mT) / 2, identity[None])
         share = jnp.where(covered, 0, scale * lax.rsqrt(jnp.maximum(table[width :: width + 1], 1)))
         covered |= table[width :: width + 1] > 0
-        patches.append((columns, inverse * outer(take(share, columns))))
+        patches.append((columns, jnp.where(counts, inverse * outer(take(share, columns)), 0)))
 
     return Partial(_apply_patches, patches)
 
@@ -71,7 +73,11 @@ def _apply_patches(patches: list[tuple[Array, Array]], r: Float[Array, "reduced"
     """The preconditioned residual, added `onto` another vector."""
     total = jnp.zeros_like(r) + onto
     for columns, inverse in patches:
-        total = total.at[columns].add((inverse * take(r, columns)[:, None]).sum(2), **IN_BOUNDS)
+        products = inverse * take(r, columns)[:, None]
+        # A CPU would hand a sum along so short an axis to a library, which takes eight times as long.
+        total = total.at[columns].add(
+            products.sum(2) if tuning().fuses_rows else sum(jnp.unstack(products, axis=2)), **IN_BOUNDS
+        )
     return total
 
 

@@ -12,6 +12,7 @@ from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
 from jaxba.arrays import Array, Values, anywhere_in_batch, pytree, static
+from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import gradient, linearize
 from jaxba.solver.factors.tiles import TiledProblem, tile
@@ -165,4 +166,5 @@ def solve_linear(solver: LinearSolver, number: int, linear: Problem, starts: Val
         step = inverse(b) if solver.is_exact else solve_tightly(reduced.multiply, inverse, b)[0]
         return problem.retract(values, from_vector(problem, Vector(step, [])))
 
-    return jax.vmap(minimum)(starts)
+    # Under `vmap`, a CPU's sparse substitution would no longer be one kernel.
+    return jax.vmap(minimum)(starts) if tuning().few_launches else lax.map(minimum, starts)

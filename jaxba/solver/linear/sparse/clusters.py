@@ -4,11 +4,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jaxba.arrays import Array, pytree, take
+from jaxba.arrays import Array, grown, pytree, take
 from jaxba.solver.factors.layout import arrange
 from jaxba.solver.linear.sparse.shapes import common_shapes, ranks_in_runs
 
 _MOST_VALUES, _MOST_SHAPES = 64, 4
+_STRIP_GROUPS, _STRIP_VALUES = 4, 32
 
 
 @pytree
@@ -17,6 +18,15 @@ class Clusters:
 
     groups: Int[Array, "clusters k"]
     rows: Int[Array, "clusters k m"]  # the place, among all rows of all tiles, of each pair of a group and a value
+
+
+@pytree
+class Strips:
+    """Clusters of any shapes, cut into strips of one. Each pair of strips with the same values is one product."""
+
+    strips: Clusters
+    pairs: Int[Array, "pairs 2"]
+    count: Int[Array, ""]  # of the pairs that are not padding
 
 
 def cluster_time(m: Array, k: Array, c: int = 8) -> Array:
@@ -63,6 +73,25 @@ def cluster(
         rows[slots[member_of[in_rows]], column[in_rows]] = places[in_rows]
         found.append(Clusters(table.reshape(-1, k), rows.reshape(-1, k, m)))
     return found, repeats
+
+
+def cut_into_strips(clusters: list[Clusters]) -> tuple[Clusters, Int[Array, "pairs 2"]]:
+    """On the host. The strips that hold any rows, and their ordered pairs."""
+    groups, rows, owners, start = [], [], [], 0
+    for each in clusters:
+        count, k, m = each.rows.shape
+        high, wide = -(-k // _STRIP_GROUPS), -(-m // _STRIP_VALUES)
+        padded = grown(each.rows, count, high * _STRIP_GROUPS, wide * _STRIP_VALUES, value=-1)
+        cut = padded.reshape(count, high, _STRIP_GROUPS, wide, _STRIP_VALUES).transpose(0, 3, 1, 2, 4)
+        number, column, strip = np.nonzero(cut.max((3, 4)) >= 0)
+        groups.append(grown(each.groups, count, high * _STRIP_GROUPS, value=-1).reshape(count, high, -1)[number, strip])
+        rows.append(cut[number, column, strip])
+        owners.append(start + number * wide + column)
+        start += count * wide
+    _, firsts, owner, sizes = np.unique(np.concatenate(owners), True, True, True)
+    left = np.repeat(np.arange(len(owner)), sizes[owner])
+    pairs = np.c_[left, firsts[owner[left]] + ranks_in_runs(sizes[owner])].astype(np.int32)
+    return Clusters(np.concatenate(groups), np.concatenate(rows)), pairs
 
 
 def first_groups(

@@ -6,25 +6,18 @@ into levels, and the last round's nodes are eliminated first.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxba.arrays import Array
+from jaxba.solver.linear.sparse.blocks import Supernodes
 
 # About the nanoseconds for the kernels of one batch of panels, however small, and more for each own unknown.
 BATCH_TIME, _PIVOT_TIME = 150_000, 1200
 _LARGEST_SHARE = 0.7  # of a part, that a cut may leave in one piece
 _SEPARATOR_WEIGHT = 4  # a node in a separator costs as much as this many in the largest piece
-
-
-class Supernodes(NamedTuple):
-    """Numbered in their order of elimination."""
-
-    of_node: Int[Array, "nodes"]
-    levels: Int[Array, "supernodes"]
-    others: Int[Array, "2 pairs"]  # each supernode with each later node that it touches
 
 
 def batched_panel_time(p: Any, q: Any) -> Any:
@@ -54,8 +47,10 @@ def _separators(parts: Int[Array, "nodes"], filled: Int[Array, "2 entries"]) -> 
     return cut
 
 
-def dissect(edges: Int[Array, "2 edges"], filled: Int[Array, "2 entries"], count: int, width: int) -> Supernodes:
-    """For a graph whose edges are listed both ways, and its factor. Nodes are numbered by that factor's columns."""
+def dissect(
+    edges: Int[Array, "2 edges"], filled: Int[Array, "2 entries"], count: int, width: int
+) -> tuple[Supernodes, Int[Array, "supernodes"]]:
+    """Also their levels, for a graph whose edges are listed both ways. Nodes are numbered by its factor's columns."""
     from scipy import sparse  # which takes a quarter of a second to import
 
     left, rounds, cut_in = np.ones(count, bool), [], np.zeros(count, int)
@@ -84,4 +79,4 @@ def dissect(edges: Int[Array, "2 edges"], filled: Int[Array, "2 entries"], count
         keys = np.where((first <= cut_in) & (cut_in < end), level * count + parts, keys)
         others.append([level * count + owners, nodes])
     (known, of_node), (owners, nodes) = np.unique(keys, return_inverse=True), np.concatenate(others, 1)
-    return Supernodes(of_node, known // count, np.stack([np.searchsorted(known, owners), nodes]))
+    return Supernodes(of_node, np.stack([np.searchsorted(known, owners), nodes])), known // count

@@ -1,5 +1,7 @@
 """Forms the reduced matrix in blocks, and inverts it by sparse Cholesky."""
 
+import dataclasses
+import functools
 import itertools
 from typing import Any
 
@@ -15,9 +17,10 @@ from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearized import LinearizedFactor
 from jaxba.solver.linear.schur import Reduced
-from jaxba.solver.linear.sparse.cholesky import Factors, add_blocks, factorize, substitute
-from jaxba.solver.linear.sparse.ordering import NOWHERE, Elimination
-from jaxba.solver.linear.sparse.structure import Structure
+from jaxba.solver.linear.sparse.blocks import NOWHERE, add_blocks
+from jaxba.solver.linear.sparse.clusters import Clusters, Strips
+from jaxba.solver.linear.sparse.ordering import Elimination
+from jaxba.solver.linear.sparse.structure import STRIP_BATCH, Structure
 
 
 def _add(
@@ -35,11 +38,11 @@ def _add(
 
 def _pieces(factor: LinearizedFactor, structure: Structure, d: int) -> list[slice]:
     """The range along c of each node of a group. A value is cut into nodes of d unknowns, and some may be empty."""
-    nodes = dict(structure.nodes)
+    per_value = dict(structure.nodes_per_value)
     return [
         slice(min(axes.start + i * d, axes.stop), min(axes.start + (i + 1) * d, axes.stop))
         for name, axes in factor.spans()
-        for i in range(nodes[name].per_value if name in nodes else 0)
+        for i in range(per_value.get(name, 0))
     ]
 
 
@@ -54,6 +57,8 @@ def _joined_couplings(reduced: Reduced, structure: Structure, d: int) -> tuple[A
     widths = [max(piece.stop - piece.start for piece in column) for column in columns]
 
     def arranged(x: Array, own: list[slice]) -> Array:
+        if len(x) == sum(widths):
+            return x
         cut = (x[piece] for piece in own + [slice(0, 0)] * len(widths))
         return jnp.concatenate([pad_rows(y, w - len(y)) for y, w in zip(cut, widths)])
 
@@ -73,15 +78,29 @@ def _subtract_couplings(blocks: Array, reduced: Reduced, structure: Structure) -
     if structure.repeats.size:
         entries = entries.at[:, structure.repeats[1]].add(entries[:, structure.repeats[0]], mode="drop")
 
-    def subtract(blocks: Array, chunk: Any) -> tuple[Array, None]:
-        clusters, targets = chunk
+    def gathered(clusters: Clusters) -> Float[Array, "count k*c e*m"]:
         count, k, m = clusters.rows.shape
         e = jax.vmap(take, (0, None), 2)(entries, jnp.maximum(clusters.rows, 0)).reshape(count, k, c, -1, m)
         used = take(free, jnp.maximum(clusters.groups, 0))[..., None, None] & (clusters.rows >= 0)[:, :, None, None]
-        e = jnp.where(used, e, 0).reshape(count, k * c, -1)
-        return _add(blocks, pieces, targets, -(e @ e.mT).reshape(count, k, c, k, c)), None
+        return jnp.where(used, e, 0).reshape(count, k * c, -1)
+
+    def subtracted(blocks: Array, targets: Array, left: Array, right: Array) -> Array:
+        count, k = targets.shape[:2]
+        return _add(blocks, pieces, targets, -(left @ right.mT).reshape(count, k, c, k, c))
+
+    def subtract(blocks: Array, chunk: Any) -> tuple[Array, None]:
+        return subtracted(blocks, chunk[1], *[gathered(chunk[0])] * 2), None
+
+    def subtract_strips(cut: Strips, targets: Array, number: Array, blocks: Array) -> Array:
+        pairs, targets = (lax.dynamic_slice_in_dim(x, number * STRIP_BATCH, STRIP_BATCH) for x in (cut.pairs, targets))
+        both = gathered(jax.tree.map(lambda x: take(x, pairs.T.ravel()), cut.strips))
+        return subtracted(blocks, targets, *jnp.split(both, 2))
 
     for clusters, targets in zip(structure.clusters, structure.cluster_targets):
+        if isinstance(clusters, Strips):
+            step = functools.partial(subtract_strips, clusters, targets)
+            blocks = lax.fori_loop(np.int32(0), clusters.count // STRIP_BATCH, step, blocks)
+            continue
         count, k, m = clusters.rows.shape
         chunks = min(count, -(-count * k * max(m * len(entries), k * c * c) // tuning().cluster_numbers))
         chunked = jax.tree.map(lambda x, n=chunks: _in_chunks(x, n, -1), clusters), _in_chunks(targets, chunks, NOWHERE)
@@ -96,14 +115,16 @@ def _in_chunks(x: Int[Array, "n ..."], chunks: int, padding: int) -> Int[Array, 
 
 def cholesky_inverse(reduced: Reduced, structure: Structure) -> tuple[Partial, Bool[Array, ""]]:
     """Multiplication by S^-1, and whether S is positive definite. If not, its diagonal stands in."""
-    system, elimination, nodes = reduced.system, structure.elimination, dict(structure.nodes)
+    system, elimination, nodes = reduced.system, structure.elimination, dict(structure.nodes_per_value)
     if not dict(system.shapes).keys() <= nodes.keys():
         raise ValueError("the plan is for a problem with other variables")
-    free, d = system.free.reduced, max(-(-width // nodes[name].per_value) for name, (_, width) in system.shapes)
+    free, d = system.free.reduced, max(-(-width // nodes[name]) for name, (_, width) in system.shapes)
 
     def places_of(name: str, count: int, width: int) -> Int[Array, "count*width"]:
-        first = (nodes[name].first + nodes[name].per_value * jnp.arange(count, dtype=np.int32)) * d
-        return (first[:, None] + np.arange(width, dtype=np.int32)[None]).ravel()
+        """Padding shares the node after the last."""
+        (first, real), values = structure.spans[name], jnp.arange(count, dtype=np.int32)[:, None]
+        axes = np.arange(width, dtype=np.int32)[None]
+        return jnp.where(values < real, (first + nodes[name] * values) * d + axes, structure.nodes * d).ravel()
 
     places = jnp.concatenate([places_of(name, *shape) for name, shape in system.shapes])
     blocks = jnp.zeros((elimination.blocks, d, d), reduced.damping.dtype)
@@ -115,16 +136,25 @@ def cholesky_inverse(reduced: Reduced, structure: Structure) -> tuple[Partial, B
     if system.coupling_factors:
         blocks = _subtract_couplings(blocks, reduced, structure)
     diagonal = jnp.ones((elimination.nodes + 1) * d, blocks.dtype).at[places].set(jnp.where(free, reduced.damping, 1))
-    factors = factorize(elimination, collectives.total(blocks), diagonal.reshape(-1, d))
-    positive = jnp.stack([jnp.isfinite(x[:, :, x.shape[3] - 1]).all() for x in factors]).all()
+    factors, positive = elimination.factorize(collectives.total(blocks), diagonal.reshape(-1, d))
     diagonal = system.diagonal.reduced + reduced.damping
-    return Partial(_solve, elimination, factors, places, free, positive, diagonal), positive
+    return Partial(_Solve(d), elimination, factors, places, free, positive, diagonal), positive
 
 
-def _solve(
-    elimination: Elimination, factors: Factors, places: Array, free: Array, positive: Array, diagonal: Array, b: Array
-) -> Array:
-    d = factors[0].shape[3] // elimination.panels[0].own
-    by_node = jnp.zeros((elimination.nodes + 1) * d, b.dtype).at[places].set(b).reshape(-1, d)
-    x = substitute(elimination, factors, by_node)
-    return jnp.where(free, jnp.where(positive, take(x.ravel(), places), b / diagonal), 0)
+@dataclasses.dataclass(frozen=True)
+class _Solve:
+    d: int
+
+    def __call__(
+        self,
+        elimination: Elimination,
+        factors: Any,
+        places: Array,
+        free: Array,
+        positive: Array,
+        diagonal: Array,
+        b: Array,
+    ) -> Array:
+        by_node = jnp.zeros((elimination.nodes + 1) * self.d, b.dtype).at[places].set(jnp.where(free, b, 0))
+        x = elimination.substitute(factors, by_node.reshape(-1, self.d))
+        return jnp.where(free, jnp.where(positive, take(x.ravel(), places), b / diagonal), 0)
