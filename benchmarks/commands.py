@@ -12,9 +12,8 @@ from pathlib import Path
 
 import jaxba
 from benchmarks import ceres
-from benchmarks.device import SIZES
 
-GENERATED = {"0.5M": (1500, 112_000, 4.5), "5M": (1500, 1_120_000, 4.5), "29M": SIZES["Final-13682"]}
+GENERATED = {"0.5M": (1500, 112_000, 4.5), "5M": (1500, 1_120_000, 4.5), "29M": (13_682, 4_456_117, 6.5)}
 
 
 def process(command, **environment):
@@ -38,16 +37,16 @@ def measure(name, scene, folder, program, options):
     command = [sys.executable, "-m", "jaxba", "solve", path, "-o", folder / "out.txt", "--json"]
     runs = {"jaxba": [], **{solver: [] for solver in solvers if program}}
     with tempfile.TemporaryDirectory() as cache:
-        cold = process(command, JAX_COMPILATION_CACHE_DIR=cache)
+        cold = process(command, JAXBA_CACHE=cache)
         for _ in range(options.repeats):
-            runs["jaxba"].append(process(command, JAX_COMPILATION_CACHE_DIR=cache))
+            runs["jaxba"].append(process(command, JAXBA_CACHE=cache))
             for solver in runs.keys() - {"jaxba"}:
                 arguments = path, solver, str(ceres.CORES), "100", folder / "parameters.bin", "cold"
                 runs[solver].append(process([program, *arguments], OPENBLAS_NUM_THREADS="1"))
         row = {"problem": name, "observations": count, "status": cold["status"]}
         row |= {"first seconds": cold["seconds"], "first bytes an observation": cold["bytes"] / count}
         if options.regions:
-            parts = process([*command, "--regions", str(options.regions)], JAX_COMPILATION_CACHE_DIR=cache)
+            parts = process([*command, "--regions", str(options.regions)], JAXBA_CACHE=cache)
             row |= {f"regions' {key} / whole": parts[key] / cold[key] for key in ("cost", "seconds", "bytes")}
     times = {name: statistics.median(run["seconds"] for run in each) for name, each in runs.items() if each}
     if times:

@@ -17,7 +17,7 @@ TOPICS = {
     "Solving": "solve plan Result Status GradientStatus LevenbergMarquardt GaussNewton Implicit Unrolled",
     "Losses": "Squared Huber SoftL1 Cauchy Tukey GemanMcClure CustomLoss",
     "Your own factors": "Problem Variable Factor Slot Role Measures Manifold EUCLIDEAN ROTATION POSE",
-    "Batches": "pad stack unstack",
+    "Batches": "pad pad_to_standard unpad stack unstack",
     "Workflows": "triangulate solve_and_filter align_to_priors covariance Covariance diagnose LocalAdjuster covisible "
     "solve_by_regions bundle_adjustment",
     "Files and reports": "load save FileError write_report plots",

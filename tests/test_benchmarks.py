@@ -1,12 +1,21 @@
+import importlib
 import json
+import pkgutil
 import sys
 
 import numpy as np
 import pytest
 
+import benchmarks
 import jaxba
 from benchmarks import bal, census, device, device_peers, jobs, scoring
 from tests import reference
+
+
+@pytest.mark.slow
+def test_every_benchmark_can_be_imported():
+    names = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)} - {"theseus_worker"}
+    assert all(importlib.import_module(f"benchmarks.{name}").__doc__ for name in names)
 
 
 @pytest.mark.slow

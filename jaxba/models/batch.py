@@ -40,7 +40,9 @@ def _resized_scene(scene: Scene, resize: Resize) -> Scene:
     axes: dict[str, Any] = {"camera_index": ("images",), "local_extrinsics": (frames,), "local_points": ("points",)}
     axes |= dict.fromkeys(PER_OBSERVATION, rows)
     if scene.calibration.ndim > 1:
-        axes |= dict.fromkeys(["calibration", *["image_size"] * (np.ndim(scene.image_size) == 2)], ("cameras",))
+        axes |= dict.fromkeys(
+            ["calibration", *["image_size"] * (getattr(scene.image_size, "ndim", 0) == 2)], ("cameras",)
+        )
 
     def resized_prior(number: int, prior: Prior) -> Prior:
         names = "data", "indices", "information", "mask", "remainders"
@@ -123,13 +125,15 @@ def _padded[Model](model: Model, sizes: Sizes) -> Model:
 def pad[Model: (Scene, DepthScene, PoseGraph, Problem)](model: Model, **counts: int | Sequence[int]) -> Model:
     """The same problem with unobserved values and masked rows added, up to these counts. Others stay as they are.
 
-    Keyword Args:
-        images, points, observations, cameras: Of a `Scene`. Tracks have no `observations`, and a shared camera no
-            `cameras`. A rig gets a frame for each image that is added, unless `frames` is given.
-        priors: Of a `Scene`, the rows of each prior: one count for all, or a list. Of a `PoseGraph`, how many.
-        frames, edges, patches: Of a `DepthScene`.
-        poses, edges: Of a `PoseGraph`.
-        rows, groups: Of each factor of a `Problem`: one count for all, or a list. Its variables go by their names.
+    | Model | Counts |
+    |---|---|
+    | `Scene` | `images`, `points`, `observations`, `cameras`, and the rows of its `priors` |
+    | `DepthScene` | `frames`, `edges`, `patches` |
+    | `PoseGraph` | `poses`, `edges`, `priors` |
+    | `Problem` | Each variable by its name, and the `rows` and `groups` of its factors |
+
+    A count for priors or factors is one for all, or a list. Tracks have no `observations`, and a shared camera no
+    `cameras`. A rig gets a frame for each image that is added, unless `frames` is given.
 
     Example:
         scene, _ = jaxba.synthetic.collection(images=7, points=90)

@@ -109,7 +109,8 @@ def solve[Model: (Scene, DepthScene, PoseGraph, Problem)](
         linear_solver: For the reduced system: "pcg", "dense" or "sparse". "auto" picks by size and graph.
         precision: Of the iterations: "float32" or "float64". "auto" goes on in float64 where float32 proves not to be
             enough. The solution has the input's dtype either way.
-        plan: `jaxba.plan(model)`, which saves the analysis of the graph and makes it available under `jit`.
+        plan: `jaxba.plan(model)`, which saves the analysis of the graph and makes it available under `jit`. Outside
+            `jit`, the solve is then compiled for these exact sizes, and runs faster once it is.
         resume: An earlier result for this model, to go on from.
         devices: How many of JAX's devices share the points and their observations, or a list of them.
 

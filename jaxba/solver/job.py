@@ -91,7 +91,7 @@ class CleanProblem:
                 # A row of weight zero may read a value that nothing observes, and that has just been replaced.
                 mask = factor.unmasked()
                 for reader in readers(problem, factor):
-                    mask &= reader.read(observed[reader.name])
+                    mask = mask & reader.read(observed[reader.name])
             return dataclasses.replace(factor, mask=mask, loss=factor.loss or loss)
 
         problem = Problem(given.variables, tuple(map(finished, problem.factors)))
@@ -110,7 +110,7 @@ class CleanProblem:
 
         def tiles(number: int, factor: Factor) -> TiledFactor:
             if not capacities or factor not in self._tiles:
-                room = capacities and capacities.factors[number]
+                room = capacities.factors[number] if capacities else None
                 self._tiles[factor] = tile(
                     filled(number), variables, self.layouts[number], wide_size(problem, factor), room
                 )
@@ -167,7 +167,8 @@ class Job:
         tiled, stages = cast_floats((dataclasses.replace(clean, problem=problem).tiled(), self.stages), dtype)
         # One float32 program serves callers with either setting.
         with contextlib.nullcontext() if is_traced(tiled) else jax.enable_x64(dtype == np.float64):
-            result = cast_floats(run_for_host(minimize, tiled, stages, self.gradient), self._dtype)
+            result = run_for_host(minimize, tiled, stages, self.gradient)
+        result = cast_floats(result, self._dtype)
         solution = {name: result.solution[name][: len(variable)] for name, variable in held.items()}
         return dataclasses.replace(result, solution=projected(held, solution))
 

@@ -142,9 +142,7 @@ def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None
         rows = sparse.coupled_rows(problem, plan.layouts, plan.capacities.factors)  # type: ignore[union-attr]
         if structure := sparse.analyze(problem, rows, most_time, plan.capacities):
             return dataclasses.replace(plan, structure=structure)
-    may_be_dense = (
-        is_tiny or (long and reduced_unknowns(problem) <= _DENSE_UNKNOWNS) or (long and _dense_is_cheap(problem, 200))
-    )
+    may_be_dense = is_tiny or (long and (reduced_unknowns(problem) <= _DENSE_UNKNOWNS or _dense_is_cheap(problem, 200)))
     return laid_out("dense" if linear_solver == "dense" or (linear_solver == "auto" and may_be_dense) else "pcg")
 
 
@@ -163,7 +161,7 @@ def strengthened(problem: Problem, plan: Plan) -> Plan:
     At exact sizes, a small one is left to the dense solver, whose program also serves other graphs of its size.
     """
     if plan.capacities and not plan.structure:
-        return standard_plan(problem, "auto", True, plan.capacities.rung or 0)
+        return standard_plan(problem, "auto", long=True, least_rung=plan.capacities.rung or 0)
     if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
         return dataclasses.replace(plan, long=True)
     return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)
@@ -243,7 +241,7 @@ def _choose_precisions(
         return options.precision, options.precision
     if not has_float64 or not supports_float64():
         return "float32", "float32"
-    rung = plan.capacities and plan.capacities.rung
+    rung = plan.capacities.rung if plan.capacities else None
     rows = row_count(problem) if rung is None else RUNGS[rung].rows  # so that each size of program has one precision
     given_float64 = any(x.dtype == np.float64 for x in problem.values.values()) and (has_x64() or eager)
     tight = not is_traced(options.tolerance) and options.tolerance < 1e-7

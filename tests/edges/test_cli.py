@@ -26,8 +26,7 @@ def folder(tmp_path_factory):
     (folder / "bad.txt").write_text("1 1 1\n0 0 1 x\n")
     (folder / "flat.txt").write_text("1 1 1\n0 0 1 1\n0 0 0 0 0 0 1 0 0\n1 1 0\n")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        patch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+        patch.setenv("JAXBA_CACHE", str(folder / "cache"))
         patch.setenv("TERM", "xterm")
         yield folder
 
@@ -199,9 +198,9 @@ def test_a_similar_size_is_not_compiled_again(folder):
     for name, size in (("a.txt", (22, 2800)), ("b.txt", (23, 2900))):
         jaxba.save(synthetic.collection(*size)[0], folder / name)
     assert run(folder, "solve", "a.txt").returncode == 0
-    cached = set((folder / "cache/jaxba").iterdir())
+    cached = set((folder / "cache/programs").iterdir())
     done = run(folder, "solve", "b.txt", "-o", "b.txt", "--json")
-    assert (done.stderr, set((folder / "cache/jaxba").iterdir())) == ("", cached)
+    assert (done.stderr, set((folder / "cache/programs").iterdir())) == ("", cached)
     solved = jaxba.load(folder / "b.txt")
     assert (len(solved.extrinsics), len(solved.points)) == (23, 2900)
     assert json.loads(done.stdout)["cost"] == pytest.approx(reference.cost(solved), rel=1e-5)

@@ -190,9 +190,8 @@ def test_the_command_line_gives_each_file_one_use(tmp_path, arguments, message):
     (tmp_path / "gps").mkdir()
     (tmp_path / "gps/cameras.txt").write_text("a 1 2 3")
     before = contents(tmp_path)
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path.parent / "cache")}
     command = [sys.executable, "-m", "jaxba", *arguments.split()]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, message in done.stderr, contents(tmp_path)) == (1, True, before)
 
 

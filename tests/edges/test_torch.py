@@ -137,3 +137,30 @@ def test_a_tensor_is_exported_with_its_own_gpu_current(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext(current.append(device)))
     assert (internals._to_jax(tensor).sum(), current) == (4, [tensor.device])
+
+
+@pytest.mark.slow
+def test_sizes_from_a_data_loader_share_a_program_and_get_their_own_gradients(compilations):
+    def gradient(scene, **options):
+        given = [torch.tensor(x) for x in (scene.extrinsics, scene.intrinsics, scene.points)]
+        pixels, held = torch.tensor(scene.pixels, requires_grad=True), np.arange(len(scene.extrinsics)) == 1
+        solution = jaxba.torch.solve_tracks(*given, pixels, fixed=jaxba.Fixed(poses=held), **options)
+        assert [x.shape for x in (solution.extrinsics, solution.intrinsics, solution.points)] == [
+            x.shape for x in given
+        ]
+        assert torch.equal(solution.extrinsics[1], given[0][1])
+        return torch.autograd.grad(solution.extrinsics.pow(3).sum(), pixels)[0]
+
+    scenes = [jaxba.synthetic.tracks(images, points)[0] for images, points in ((4, 100), (12, 512), (7, 33))]
+    gradient(scenes[0])
+    compilations.clear()
+    found = [gradient(scene) for scene in scenes][-1]
+    assert not compilations
+    assert torch.allclose(found, gradient(scenes[-1], plan=jaxba.plan(scenes[-1])), rtol=1e-4, atol=1e-9)
+
+
+def test_sizes_that_disagree_are_not_padded_into_agreement():
+    scene, _ = jaxba.synthetic.tracks(4, 20)
+    given = [torch.tensor(x) for x in (scene.extrinsics, scene.intrinsics, scene.points, scene.pixels)]
+    with pytest.raises(ValueError, match=r"weights must have shape \[4, 20\], got \[4, 19\]"):
+        jaxba.torch.solve_tracks(*given, weights=torch.ones(4, 19))

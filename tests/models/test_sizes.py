@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver import solve as run
 from jaxba.solver.backend import tuning as backend
 from jaxba.solver.devices import memory
 from jaxba.solver.linear.sparse.clusters import cluster
@@ -92,7 +91,7 @@ def test_memory_is_linear_in_the_observations(images, points, long_track):
 @pytest.mark.slow
 def test_chunks_change_nothing(monkeypatch, make):
     start, _ = make(9, 1100, outliers=0.05)
-    options = {"loss": jaxba.Huber(1.0), "linear_solver": "pcg", "max_iterations": 3}
+    options = {"loss": jaxba.Huber(1.0), "linear_solver": "pcg", "max_iterations": 3, "plan": jaxba.plan(start, "pcg")}
     whole = jaxba.solve(start, **options)
     small = dataclasses.replace(backend.tuning(), chunk_rows=700)
     monkeypatch.setitem(backend.TUNINGS, backend.backend_kind(), small)
@@ -101,7 +100,7 @@ def test_chunks_change_nothing(monkeypatch, make):
     assert_allclose(chunked.solution.points, whole.solution.points, atol=1e-8)
     assert_allclose(chunked.history.linear_iterations, whole.history.linear_iterations)
 
-    monkeypatch.setattr(run, "_LARGE", 0)
+    monkeypatch.setattr(memory, "_LARGE", 0)
     monkeypatch.setattr(memory, "_free_bytes", lambda device: 1e5)
     with pytest.raises(MemoryError, match=r"needs 0\.00\d+ GB .* 0\.0001 GB are free.*--regions"):
         jaxba.solve(start, **options)

@@ -65,17 +65,21 @@ def test_random_block_matrices(x64, each_backend, name):
 
 
 @pytest.mark.parametrize(
-    "pattern",
-    [chain(1500, 3), np.kron(chain(40, 1), chain(40, 1)), graph(1500, [0, slice(None)]), chain(90, 90), chain(900, 0)],
+    ("pattern", "most_blocks"),
+    [
+        (chain(1500, 3), 36_000),
+        (np.kron(chain(40, 1), chain(40, 1)), 230_000),
+        (graph(1500, [0, slice(None)]), 12_000),
+        (chain(90, 90), 19_000),
+        (chain(900, 0), 4000),
+    ],
     ids=["chain", "grid", "star", "clique", "no edges"],
 )
-def test_a_gpu_gets_few_batches_and_little_more_to_store(monkeypatch, pattern):
-    found = {}
-    for kind, choices in list(TUNINGS.items()):
-        monkeypatch.setitem(TUNINGS, backend_kind(), choices)
-        found[kind] = eliminate_graph(sparse.csc_array(pattern), 6, np.inf)[0]
-    assert len(found["accelerator"].panels) <= 10
-    assert found["accelerator"].blocks < 4 * found["cpu"].blocks
+def test_a_gpu_gets_few_batches_and_little_more_to_store(monkeypatch, pattern, most_blocks):
+    monkeypatch.setitem(TUNINGS, backend_kind(), TUNINGS["accelerator"])
+    found = eliminate_graph(sparse.csc_array(pattern), 6, np.inf)[0]
+    assert len(found.panels) <= 10
+    assert found.blocks < most_blocks
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def _trace(
     data: dict[int, Array], function: Callable[..., Any], structure: Any, constants: Any, learned: tuple[int, ...]
 ) -> tuple[list[Any], Any]:
     """The forward pass, which gives its outputs and then what the backward pass needs, and that pass."""
-    trees = {}
+    trees: dict[str, Any] = {}
 
     def forward(arrays: list[Array]) -> list[Array]:
         leaves = dict(constants) | dict(zip(sorted(data), arrays))
@@ -123,9 +123,9 @@ class _Call(torch.autograd.Function):
 def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a JAX function take and return tensors, in any pytrees, and take part in autograd.
 
-    It is compiled once for each set of shapes, and kept on the disk. Tensors, NumPy arrays and floats are data; anything else is part of the
-    program. Float64 tensors stay float64. CPU tensors join the others on their GPU. Second derivatives are not
-    available.
+    It is compiled once for each set of shapes, and kept on the disk. Tensors, NumPy arrays and floats are data;
+    anything else is part of the program. Float64 tensors stay float64. CPU tensors join the others on their GPU.
+    Second derivatives are not available.
 
     Example:
         import torch
@@ -154,7 +154,7 @@ def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
             (forward, *backward), tree = store.find(_trace, data, **statics)
             output_structures.append(tree)
             results = forward(jax.tree.leaves(data))
-            return results[: tree.num_leaves], learned and functools.partial(*backward, results[tree.num_leaves :])
+            return results[: tree.num_leaves], backward and functools.partial(backward[0], results[tree.num_leaves :])
 
         x64 = has_x64() or any(x.dtype == torch.float64 for x in tensors.values())
         device = _common_device(tensors.values())

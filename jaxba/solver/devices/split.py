@@ -114,7 +114,7 @@ class Split:
         """Leaves each device its own columns of the clusters. Each has `size` places."""
         devices = np.arange(self.mesh.size, dtype=np.int32)[:, None, None]
 
-        def dealt(clusters: Clusters) -> Clusters:
+        def dealt(clusters: Any) -> Clusters:
             foreign = clusters.rows.max(1) // size != devices
             columns = np.argsort(foreign, stable=True)[:, :, None, : (~foreign).sum(2).max()]
             rows = np.take_along_axis(clusters.rows[None], columns, 3)

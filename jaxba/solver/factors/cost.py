@@ -87,11 +87,11 @@ def compare(problem: TiledProblem, values: Values, before: Evaluation | None) ->
     for number, factor in enumerate(problem.factors):
         earlier = (before.row_costs[number], before.rows_behind[number]) if before else None
         if factor.chunks is None or problem.differentiable:
-            found, rows = _measure(factor, factor.gather(values), earlier, problem.differentiable)
+            found, measured = _measure(factor, factor.gather(values), earlier, problem.differentiable)
         else:
-            found, rows = _measure_padded(factor, values, earlier, totals.dtype)
-        row_costs.append(rows[0])
-        rows_behind.append(rows[1])
+            found, measured = _measure_padded(factor, values, earlier, totals.dtype)
+        row_costs.append(measured[0])
+        rows_behind.append(measured[1])
         totals += jnp.where(np.array([True, *[not factor.prior] * 3, True, bool(factor.row_index)]), found, 0)
     cost, squared, behind, rows, *change = jnp.unstack(collectives.total(totals))
     rms_error = safe_sqrt(squared / jnp.maximum(rows, 1))

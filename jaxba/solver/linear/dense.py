@@ -40,7 +40,9 @@ def coupling_chunks(
     chunks = -(-first.count * width * size // _CHUNK)
     runs = -(-first.count // run // chunks)
     at_hand = by_row is not None and run == 1
-    whitened = [by_row] if at_hand else [x.coupling(reduced.row_roots(), 1 if run > 1 else 2) for x in factors]
+    whitened: list[Array] = (
+        [by_row] if at_hand else [x.coupling(reduced.row_roots(), 1 if run > 1 else 2) for x in factors]
+    )
 
     def make(chunk: Array) -> Array:
         dense = jnp.zeros((size, runs, width * run), reduced.damping.dtype)

@@ -98,6 +98,7 @@ def capacities(problem: Problem, linear_solver: str, has_wide_rows: bool, least_
 
     def room(factor: Factor) -> Room:
         count, run = (*factor.row_shape, 1)[:2]
+        rows: tuple[int, ...]
         if factor.grid:
             slot, groups = problem.eliminated_slot(factor), rounded_up(count, FEW_GROUPS // 2)
             tiles = rows = (

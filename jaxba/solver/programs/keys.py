@@ -41,14 +41,17 @@ def settings() -> tuple[Any, ...]:
     return tuning(), *(values[name] for name in _SETTINGS)
 
 
+def _processor(device: Any) -> int:
+    """What JAX's own cache goes by. It covers the CPU with its features, or the accelerator."""
+    return get_topology_for_devices([device]).fingerprint()
+
+
 def _machine(device: Any) -> tuple[Any, ...]:
-    """The topology is what JAX's own cache goes by. It names the CPU with its features, or the accelerator."""
     versions = sys.version, jax.__version__, jaxlib.__version__, np.__version__, device.client.platform_version
-    topology = get_topology_for_devices([device]).fingerprint()
     # XLA cuts a kernel into as many parts as the process may use cores.
     cores = os.cpu_count() if psutil.MACOS else len(psutil.Process().cpu_affinity())
     flags = COMPILER_OPTIONS, os.environ.get("XLA_FLAGS", ""), os.environ.get("LIBTPU_INIT_ARGS")
-    return _SOURCE, versions, topology, device.id, device.device_kind, cores, flags, settings()
+    return _SOURCE, versions, _processor(device), device.id, device.device_kind, cores, flags, settings()
 
 
 def is_own(code: Any) -> bool:
@@ -60,8 +63,8 @@ class _Describer(pickle.Pickler):
     """Writes out equal objects alike, functions included, and refuses any that hold a user's code."""
 
     def reducer_override(self, thing: Any) -> Any:
-        if callable(thing) and thing is vars(jnp).get(getattr(thing, "__name__", "")):
-            return list, (["jax.numpy", thing.__name__],)
+        if callable(thing) and thing is vars(jnp).get(name := getattr(thing, "__name__", "")):
+            return list, (["jax.numpy", name],)
         if isinstance(thing, type | types.FunctionType | types.BuiltinFunctionType) and not is_own(thing):
             raise pickle.PicklingError
         if not isinstance(thing, types.FunctionType):
@@ -95,7 +98,7 @@ def of_traces(traces: list[Any], lowerings: list[Any], device: Any) -> str:
             seen.add(id(jaxpr))
             pending += subjaxprs(jaxpr)
             operands = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-            for constant in (*jaxpr.consts, *(x.val for x in operands if isinstance(x, Literal) and x.aval.ndim)):
+            for constant in (*jaxpr.consts, *(x.val for x in operands if isinstance(x, Literal) and np.ndim(x.val))):
                 is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
                 contents.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return _digest(_machine(device), contents.hexdigest())

@@ -111,8 +111,10 @@ def _load(folder: Path, key: str, device: Any) -> Program | None:
         return None
     with contextlib.suppress(Exception):  # whatever is wrong with it, compiling again replaces it
         parts, results = pickle.loads(payload)
-        load = functools.partial(serialize_executable.deserialize_and_load, execution_devices=[device])
-        return Program([load(*part, backend=device.client) for part in parts], results)
+        load = serialize_executable.deserialize_and_load
+        return Program(
+            [load(code, inputs, outputs, device.client, [device]) for code, inputs, outputs in parts], results
+        )
     return None
 
 

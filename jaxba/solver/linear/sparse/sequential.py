@@ -160,8 +160,10 @@ class Sequential:
         most_large = blocks // large.p**2
 
         def pad(x: Tiles, tiles: int, pairs: int) -> Tiles:
-            per_tile = (grown(table, tiles) for table in (x.nodes, x.heads, x.first_blocks, x.first_pairs))
-            return Tiles(grown(x.starts, most_large), *per_tile, grown(x.targets, pairs))
+            per_tile = {
+                name: grown(getattr(x, name), tiles) for name in ("nodes", "heads", "first_blocks", "first_pairs")
+            }
+            return Tiles(grown(x.starts, most_large), targets=grown(x.targets, pairs), **per_tile)
 
         kinds = pad(single, blocks, 4 * blocks), pad(large, most_large, 16 * most_large)
         return dataclasses.replace(self, kinds=kinds, nodes=nodes, blocks=blocks)
@@ -190,8 +192,8 @@ def schedule(pattern: Pattern, width: int) -> tuple[Sequential, Places] | None:
         targets = places.find(nodes[later][:, :, None], nodes[heads[later] + 1 + ranks_in_runs(heights)][:, None])
         starts = np.r_[firsts[chosen], len(heights)][np.searchsorted(round_of[chosen], np.arange(round_of[-1] + 2))]
         blocks = np.repeat(first_blocks[chosen], counts) + p * p * heights
-        per_tile = (np.r_[x, -1].astype(np.int32) for x in (heads, blocks, np.cumsum(heights) - heights))
-        return Tiles(starts.astype(np.int32), nodes, *per_tile, grown(targets, len(targets) + 1))
+        heads, blocks, pairs = (np.r_[x, -1].astype(np.int32) for x in (heads, blocks, np.cumsum(heights) - heights))
+        return Tiles(starts.astype(np.int32), nodes, heads, blocks, pairs, grown(targets, len(targets) + 1))
 
     kinds = of_size(1, own == 1), of_size(tile_nodes(width), own > 1)
     return Sequential(kinds, np.int32(round_of[-1] + 1), count, max(int(ends[-1]), tile_nodes(width) ** 2)), places
