@@ -40,9 +40,9 @@ def _resized_scene(scene: Scene, resize: Resize) -> Scene:
     axes: dict[str, Any] = {"camera_index": ("images",), "local_extrinsics": (frames,), "local_points": ("points",)}
     axes |= dict.fromkeys(PER_OBSERVATION, rows)
     if scene.calibration.ndim > 1:
-        axes |= dict.fromkeys(
-            ["calibration", *["image_size"] * (getattr(scene.image_size, "ndim", 0) == 2)], ("cameras",)
-        )
+        axes["calibration"] = ("cameras",)
+    if scene.image_size is not None and scene.image_size.ndim == 2:
+        axes["image_size"] = ("cameras",)
 
     def resized_prior(number: int, prior: Prior) -> Prior:
         names = "data", "indices", "information", "mask", "remainders"

@@ -39,10 +39,8 @@ def coupling_chunks(
     run = first.rows if all(x.row_index.by_block and x.row_index.rows == first.rows for x in factors) else 1
     chunks = -(-first.count * width * size // _CHUNK)
     runs = -(-first.count // run // chunks)
-    at_hand = by_row is not None and run == 1
-    whitened: list[Array] = (
-        [by_row] if at_hand else [x.coupling(reduced.row_roots(), 1 if run > 1 else 2) for x in factors]
-    )
+    axis = 1 if run > 1 else 2
+    whitened = [x.coupling(reduced.row_roots(), axis) if by_row is None or run > 1 else by_row for x in factors]
 
     def make(chunk: Array) -> Array:
         dense = jnp.zeros((size, runs, width * run), reduced.damping.dtype)
