@@ -35,6 +35,8 @@ _SPARSE_TIME = 20_000
 # The sizes up to which a program sets aside room for a dense factor, or else a banded one, in case PCG is too weak.
 _DENSE_UNKNOWNS, _DENSE_ROWS = 3000, 8_000_000
 _BAND_GROUPS, _BAND_ROWS = 10_000, 2_000_000
+# Up to this many unknowns, a dense factor is quick on any graph.
+_FEW_UNKNOWNS = 1000
 # Up to this many rows, float64 input is solved in float64, since float32 would save next to nothing.
 _FLOAT64_ROWS = RUNGS[1].rows
 # A factor is wide if a row has more residuals, more unknowns or more Jacobian entries than these.
@@ -137,8 +139,8 @@ def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None
         if tuning().few_launches:  # a GPU's program is written out for one graph in any case
             return analyze(problem, linear_solver, long=long)
         plan, most_time = laid_out("sparse"), _most_sparse_time(problem) if linear_solver == "auto" else np.inf
-        if linear_solver == "auto" and problem.eliminated and _dense_is_cheap(problem, 200):
-            most_time = _SPARSE_TIME / 20 * (5000 + row_count(problem))  # or else the dense solver is the faster
+        if linear_solver == "auto" and problem.eliminated and (unknowns := reduced_unknowns(problem)) <= _FEW_UNKNOWNS:
+            most_time = 5e6 + 1000 * row_count(problem) + unknowns**3 / 10  # about what the dense solver takes
         rows = sparse.coupled_rows(problem, plan.layouts, plan.capacities.factors)  # type: ignore[union-attr]
         if structure := sparse.analyze(problem, rows, most_time, plan.capacities):
             return dataclasses.replace(plan, structure=structure)
@@ -162,7 +164,7 @@ def strengthened(problem: Problem, plan: Plan) -> Plan:
     """
     if plan.capacities and not plan.structure:
         return standard_plan(problem, "auto", long=True, least_rung=plan.capacities.rung or 0)
-    if plan.structure or reduced_unknowns(problem) <= _DENSE_UNKNOWNS / 3:
+    if plan.structure or reduced_unknowns(problem) <= _FEW_UNKNOWNS:
         return dataclasses.replace(plan, long=True)
     return analyze(problem, devices=list(plan.split.mesh.devices) if plan.split else None, long=True)
 

@@ -34,7 +34,7 @@ def test_gradcheck():
 
     points = function(*inputs)[1]
     with torch.no_grad():
-        inputs[1] += 1
+        inputs[3] += 1  # the tracks are padded, and so copied
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         points.sum().backward()
 
