@@ -8,10 +8,10 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jaxba.models.scene.batch import unpad
 
 import jaxba
 from benchmarks import ceres, hard_scenes, scoring
+from jaxba.models.batch import unpad
 
 CALLS = "eager", "jit", "tracks"
 JITTED = jax.jit(jaxba.solve)

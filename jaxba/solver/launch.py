@@ -45,7 +45,7 @@ class Launcher:
         needs_x64 = eager and (throughout or (given_float64 and supports_float64()))
         with jax.enable_x64(needs_x64) if needs_x64 or (eager and not supports_float64()) else contextlib.nullcontext():
             if plan.capacities:
-                with jax.default_device(device):
+                with jax.default_device(device) if placed else contextlib.nullcontext():
                     result = self._padded(jax.device_get(job), plan)
             else:
                 result = self._exact(*renewed((job, plan.split)))

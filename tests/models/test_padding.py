@@ -69,7 +69,8 @@ def test_every_model_stacks_and_comes_back(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_padded_model_has_the_same_solution(name):
     model = MODELS[name](5)
-    expected, padded = jaxba.solve(model, max_iterations=4), jaxba.solve(jaxba.pad_to_standard(model), max_iterations=4)
+    options = {"max_iterations": 4, "linear_solver": "sparse" if name == "a graph" else "dense"}
+    expected, padded = jaxba.solve(model, **options), jaxba.solve(jaxba.pad_to_standard(model), **options)
     assert padded.cost == pytest.approx(expected.cost, rel=1e-6)
     assert expected.cost < expected.initial_cost
     jax.tree.map(

@@ -86,7 +86,7 @@ def traffic():
 
     from benchmarks.census import exchanged_per_step
 
-    jaxba.solver.solve._LARGE, jaxba.solver.solve.check_fits = 0, spy
+    jaxba.solver.programs.store.check_fits = spy
     result = jaxba.solve(scene, plan=plan)
     shuffled = scene.replace(point_index=(scene.point_index + 1) % 5000)
     try:

@@ -15,8 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxba
 from jaxba import synthetic
-from jaxba.solver import solve as run
 from jaxba.solver.backend.tuning import TUNINGS, backend_kind, tuning
+from jaxba.solver.programs import store
 from tests import reference
 
 PLATFORM = jax.make_user_context()
@@ -70,13 +70,13 @@ def test_products_in_a_users_residual_are_exact_forwards_and_backwards():
 @pytest.mark.slow
 def test_a_tpu_gets_no_float64_from_a_loaded_file(tmp_path, monkeypatch):
     jaxba.save(synthetic.collection(5, 60)[0], tmp_path / "a.txt")
-    scene, programs, launch = jaxba.load(tmp_path / "a.txt"), [], run._launch
+    scene, programs, find = jaxba.load(tmp_path / "a.txt"), [], store.find
 
-    def recording(program, job, split, eager):
-        programs.append(run._compiled(program, False).trace(job, split).lower(lowering_platforms=("tpu",)).as_text())
-        return launch(program, job, split, eager)
+    def recording(trace, *arguments, **statics):
+        programs.append(trace(*arguments, **statics)[0][0].lower(lowering_platforms=("tpu",)).as_text())
+        return find(trace, *arguments, **statics)
 
-    monkeypatch.setattr(run, "_launch", recording)
+    monkeypatch.setattr(store, "find", recording)
     with mock.patch("jax.default_backend", return_value="tpu"), PLATFORM("tpu"):
         result = jaxba.solve(scene, fixed=jaxba.Fixed(points=np.arange(60) < 3))
     assert ["f64" in text for text in programs] == [False]

@@ -123,6 +123,21 @@ def test_a_program_that_calls_back_into_python_still_runs(folder):
         assert_allclose(as_new_process(doubled), 2 * TURNS)
 
 
+@pytest.mark.slow
+def test_the_cache_of_jax_can_be_used_beside_ours(folder):
+    script = "import numpy as np; from jaxba import so3; from jaxba.solver.programs.store import run;"
+    script += "print(round(float(run(so3.exp, np.ones(3, np.float32)).trace()), 4))"
+    theirs = {
+        "JAX_COMPILATION_CACHE_DIR": str(folder.parent / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    for ours in ("off", str(folder.parent), str(folder.parent)):
+        printed = subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | theirs | {"JAXBA_CACHE": ours}
+        )
+        assert float(printed) == pytest.approx(1 + 2 * np.cos(3**0.5), abs=1e-4)
+
+
 def test_a_process_keeps_a_bounded_number(folder, monkeypatch):
     monkeypatch.setattr(store, "MOST_PROGRAMS", 3)
     client = jax.devices()[0].client

@@ -32,6 +32,12 @@ def as_one_kernel[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     return xla_metadata_call(function, xla_cpu_small_call=True, inlineable=False)
 
 
+def small_product(a: Array, b: Array) -> Array:
+    """`a @ b` in full precision. That is a CPU's default, and asking for it there gives a loop twenty times as slow."""
+    default, highest = (functools.partial(jnp.matmul, precision=each) for each in ("default", "highest"))
+    return lax.platform_dependent(a, b, cpu=default, default=highest)
+
+
 def gathered(table: Float[Array, "n k"], index: Int[Array, "*rows"]) -> list[Float[Array, "*rows"]]:
     """The columns of `table[index]`. A GPU reads a row's numbers where they lie together, inside the kernel."""
     if tuning().fuses_rows and table.size < 2**31:

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array
-from jaxba.solver.backend.fusion import unfused
+from jaxba.solver.backend.fusion import small_product, unfused
 from jaxba.solver.backend.inverses import solve_unit_upper
 from jaxba.solver.backend.tuning import tuning
 
@@ -50,12 +50,10 @@ class Directions(NamedTuple):
         directions, products = pairs[:, 0], pairs[:, 1]
         duals = solve_unit_upper(directions @ products.T, directions)
 
-        # On a CPU the default precision is the full one too, and these products are twenty times as fast with it.
-        @jax.default_matmul_precision("default")
         def apply(r: Float[Array, "reduced"]) -> Float[Array, "reduced"]:
-            weights = duals @ r
-            z = precondition(r - weights @ products)
-            return z + (weights - products @ z) @ duals
+            weights = small_product(duals, r)
+            z = precondition(r - small_product(weights, products))
+            return z + small_product(weights - small_product(products, z), duals)
 
         if not tuning().few_launches:
             return apply

@@ -85,6 +85,21 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def _events() -> Iterator[list[str]]:
+    """What JAX reports meanwhile."""
+    events: list[str] = []
+
+    def listen(event: str, **_: Any) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_listener(listen)
+
+
 def _load_or_compile(trace: Tracer, call: Any, device: Any, *other_devices: Any) -> Program:
     folder = None if other_devices else disk.folder()
     key = folder and keys.of_call(call, device)
@@ -97,9 +112,10 @@ def _load_or_compile(trace: Tracer, call: Any, device: Any, *other_devices: Any)
 
     _announce(bool(folder))
     # Much of compiling takes one core, so several programs are compiled side by side.
-    with ThreadPoolExecutor() as threads:
+    with _events() as events, ThreadPoolExecutor() as threads:
         program = Program(list(threads.map(lambda lowered: lowered.compile(COMPILER_OPTIONS), lowerings)), results)
-    if folder and key:
+    # An executable that came from JAX's own cache serialises without an error, but then cannot run.
+    if folder and key and "/jax/compilation_cache/cache_hits" not in events:
         with contextlib.suppress(Exception):  # a program that calls back into Python cannot be stored
             parts = [serialize_executable.serialize(executable) for executable in program.executables]
             disk.write(folder, key, pickle.dumps((parts, results if is_own else None)))

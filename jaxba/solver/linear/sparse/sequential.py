@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import IN_BOUNDS, Array, grown, pytree, static, take
-from jaxba.solver.backend.fusion import as_one_kernel, unfused
+from jaxba.solver.backend.fusion import as_one_kernel, small_product, unfused
 from jaxba.solver.backend.inverses import inverse_root
 from jaxba.solver.linear.sparse.blocks import NOWHERE, Pattern, Places, add_blocks, tile_nodes
 from jaxba.solver.linear.sparse.shapes import ranks_in_runs
@@ -60,7 +60,7 @@ class Tiles:
     def _product(self, a: Array, b: Array) -> Array:
         """a b^T. For single nodes, a call to a library would take longer than the arithmetic."""
         if self.p > 1:
-            return jnp.matmul(a, b.T, precision="default")  # on a CPU that is the full one, and faster
+            return small_product(a, b.T)
         return sum(a[:, None, k] * b[None, :, k] for k in range(a.shape[1]))
 
     def factor(self, diagonal: PerNode, head: Array, blocks: Blocks) -> tuple[Array, Blocks, Bool[Array, ""]]:
