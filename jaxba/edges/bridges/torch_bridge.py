@@ -53,6 +53,8 @@ def _jax_device(device: torch.device) -> Any:
 
 def _to_jax(tensor: torch.Tensor) -> jax.Array:
     tensor = tensor.detach().resolve_neg().contiguous()
+    if tensor.dtype == torch.int64 and not has_x64():  # JAX would compile a conversion for each shape
+        tensor = tensor.clamp(-(2**31), 2**31 - 1).int()
     # DLPack calls pinned memory a device of its own, which JAX refuses or takes for the GPU.
     if tensor.data_ptr() % _ALIGNMENT or (tensor.is_cpu and tensor.is_pinned()):
         tensor = tensor.clone()
