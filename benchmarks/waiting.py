@@ -31,14 +31,18 @@ def timed(function, *arguments, **options):
 
 
 def reconstructions(solver, seed):
-    """The seconds for 20 models of 8 to 60 images, with whatever has to be loaded or compiled."""
+    """The seconds for 20 models of 8 to 60 images, with whatever has to be loaded or compiled.
+
+    Seed 0 fills the cache, so it includes the smallest model and the largest.
+    """
     import pycolmap
 
     from benchmarks import colmap_models
 
     rng, models = np.random.default_rng(seed), []
-    for images in rng.integers(8, 61, 20):
-        scene, _ = synthetic.collection(images, rng.integers(60, 250) * images, model="SIMPLE_RADIAL", seed=seed)
+    sizes = rng.integers((8, 60), (61, 250), (20, 2))
+    for images, points_per_image in sizes if seed else [(8, 60), (60, 250), *sizes[2:]]:
+        scene, _ = synthetic.collection(images, points_per_image * images, model="SIMPLE_RADIAL", seed=seed)
         with tempfile.TemporaryDirectory() as folder:
             jaxba.save(scene, folder, format="colmap")
             models.append(pycolmap.Reconstruction(folder))

@@ -40,9 +40,10 @@ def is_traced(*trees: Any) -> bool:
 
 def namespace(*trees: Any) -> Any:
     """NumPy for host data, which keeps float64 whatever JAX's settings; otherwise jax.numpy."""
-    for leaf in jax.tree_util.tree_leaves(trees):
-        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
-            return jnp
+    for tree in trees:
+        for leaf in () if type(tree) is np.ndarray else jax.tree_util.tree_leaves(tree):
+            if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):
+                return jnp
     return np
 
 
@@ -57,6 +58,11 @@ def is_float(x: Array) -> bool:
 def cast_floats[T](tree: T, dtype: Any) -> T:
     xp = namespace(tree)
     return jax.tree.map(lambda x: xp.asarray(x, dtype) if is_float(x) else x, tree)
+
+
+def by_columns(x: Array) -> Array:
+    """The same array. On the host, its long first axis lies together in memory, along which NumPy is fastest."""
+    return np.asfortranarray(x) if type(x) is np.ndarray else x
 
 
 def stop_gradient[T](tree: T) -> T:
@@ -91,9 +97,9 @@ def renewing_constants() -> Iterator[None]:
 
 def where(condition: Array, a: Array, b: Array) -> Array:
     """`where` with the condition aligned to the leading axes."""
-    xp = namespace(condition, a, b)
-    extra = max(xp.ndim(a), xp.ndim(b)) - xp.ndim(condition)
-    return xp.where(xp.reshape(condition, xp.shape(condition) + (1,) * extra), a, b)
+    xp, shape = namespace(condition, a, b), getattr(condition, "shape", ())
+    extra = max(getattr(a, "ndim", 0), getattr(b, "ndim", 0)) - len(shape)
+    return xp.where(xp.reshape(condition, shape + (1,) * extra) if extra > 0 else condition, a, b)
 
 
 def first_true(choices: list[tuple[Array, Array]], otherwise: Array) -> Array:
@@ -133,14 +139,18 @@ def gate_gradient[T](is_open: Array, tree: T) -> T:
 def take(table: Array, index: Array) -> Array:
     """`table[index]` for indices known to be in range."""
     if namespace(table, index) is np:
-        return look_up(table, index)
+        return _look_up_on_host(table, index)
     return jnp.asarray(table).at[index].get(**IN_BOUNDS)
 
 
 def look_up(table: Array, index: Array) -> Array:
     """`table[index]`, with indices clipped to the range. Host arrays stay on the host."""
-    if (xp := namespace(table, index)) is jnp or table.ndim == 1 or np.size(index) < max(len(table), _MANY):
-        return xp.take(table, index, 0, mode="clip")
+    return _look_up_on_host(table, index) if namespace(table, index) is np else jnp.take(table, index, 0, mode="clip")
+
+
+def _look_up_on_host(table: Array, index: Array) -> Array:
+    if table.ndim == 1 or np.size(index) < max(len(table), _MANY):
+        return table.take(index, 0, mode="clip")
     # With each number's values together in memory, NumPy works on them several times faster.
     taken = np.moveaxis(table, 0, -1).take(index, -1, mode="clip")
     return np.moveaxis(taken, tuple(range(-index.ndim, 0)), tuple(range(index.ndim)))
@@ -170,19 +180,19 @@ def grown(x: Array, *sizes: int, value: int = 0) -> Array:
 
 
 def _at(operation: str, start: int, size: int, index: Array, values: Array) -> Array:
-    xp, shape = namespace(index, values), values.shape[index.ndim :]
-    bins = xp.full((size, *shape), start, values.dtype)
-    if xp is jnp:
-        return getattr(bins.at[index], operation)(values, **IN_BOUNDS)
+    shape = values.shape[index.ndim :]
+    if namespace(index, values) is jnp:
+        return getattr(jnp.full((size, *shape), start, values.dtype).at[index], operation)(values, **IN_BOUNDS)
     # NumPy is fast with one axis only.
-    at, flat = (np.add if operation == "add" else np.maximum).at, bins.reshape(size, math.prod(shape))
-    values = np.broadcast_to(values, index.shape + shape).reshape(index.size, flat.shape[1])
-    if index.size < _MANY:
-        at(flat, index.ravel(), values)
+    at, bins = (np.add if operation == "add" else np.maximum).at, np.full((math.prod(shape), size), start, values.dtype)
+    values = values if values.shape == index.shape + shape else np.broadcast_to(values, index.shape + shape)
+    index, values = index.ravel(), values.reshape(index.size, len(bins))
+    if len(index) < _MANY:
+        at(bins.ravel(), (index[:, None] + size * np.arange(len(bins))).ravel(), values.ravel())
     else:
-        for column, terms in zip(flat.T, values.T):
-            at(column, index.ravel(), terms)
-    return bins
+        for column, terms in zip(bins, values.T):
+            at(column, index, terms)
+    return bins.T.reshape(size, *shape)
 
 
 def add_at(size: int, index: Array, values: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxba.arrays import Array, grown, namespace, where
+from jaxba.arrays import Array, namespace, where
 from jaxba.models.gauge.roles import Measures
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.assembly import PER_OBSERVATION
@@ -16,14 +16,13 @@ from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.origin import Origin
 from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.scene import Scene
-from jaxba.solver.problem import Factor, Problem, Slot
+from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.programs.capacities import rounded_up
+from jaxba.solver.programs.padding import Resize, padded_arrays, resized_factor
 
 # The sizes of a model, by name. One that each prior or factor has for itself goes by its name and that one's number.
 Axis = str | tuple[str, int]
 Sizes = dict[Axis, int]
-# Gets an array, or a tree of them, and the names of its leading axes.
-Resize = Callable[..., Any]
 
 
 def _fields(thing: Any, resize: Resize, axes: dict[str, tuple[Axis, ...]]) -> Any:
@@ -81,13 +80,9 @@ def _resized_graph(graph: PoseGraph, resize: Resize) -> PoseGraph:
 
 def _resized_problem(problem: Problem, resize: Resize) -> Problem:
     def resized(number: int, factor: Factor) -> Factor:
-        rows, shared = ("rows", number), problem.eliminated_slot(factor)
+        rows, columns = ("rows", number), [problem.eliminated] * (problem.blocks_read(factor) == 1)
         groups = rows if factor.groups is None else ("groups", number)
-        slots = tuple(Slot(x.variable, resize(x.index, rows if x is shared else groups)) for x in factor.slots)
-        is_tracks = factor.grid and shared and len(problem.variables[shared.variable]) == factor.row_shape[1]
-        columns = [shared.variable] if shared and is_tracks else []
-        per_row = resize(factor.per_row | {"mask": factor.unmasked()}, rows, *columns)
-        return dataclasses.replace(factor, slots=slots, **per_row)
+        return resized_factor(problem, factor, resize, (rows, *columns), groups)
 
     variables = {name: resize(variable, name) for name, variable in problem.variables.items()}
     return Problem(variables, tuple(resized(*each) for each in enumerate(problem.factors)))
@@ -117,7 +112,7 @@ def _sizes(model: Any) -> Sizes:
 
 def _padded[Model](model: Model, sizes: Sizes) -> Model:
     def resize(tree: Any, *axes: Axis) -> Any:
-        return jax.tree.map(lambda x: grown(x, *(sizes[axis] for axis in axes)), tree)
+        return padded_arrays(tree, *(sizes[axis] for axis in axes))
 
     return _RESIZED[type(model)](model, resize)
 
@@ -142,11 +137,8 @@ def pad[Model: (Scene, DepthScene, PoseGraph, Problem)](model: Model, **counts: 
     """
     old = _sizes(model)
     names = {axis if isinstance(axis, str) else axis[0] for axis in old}
-    if (
-        unknown := counts.keys()
-        - names
-        - ({"observations", "cameras", "priors"} if isinstance(model, Scene) else set())
-    ):
+    allowed = names | ({"observations", "cameras", "priors"} if isinstance(model, Scene) else set())
+    if unknown := counts.keys() - allowed:
         raise TypeError(f"this {type(model).__name__} has no {min(unknown)}; it has {', '.join(sorted(names))}")
 
     def wanted(axis: Axis) -> Any:
@@ -192,8 +184,8 @@ def pad_to_standard[Model: (Scene, DepthScene, PoseGraph, Problem)](model: Model
         return _padded(model, standard_sizes(sizes))
     standard = {axis: rounded_up(size, 16) for axis, size in sizes.items()}
     for factor in model.factors:  # a variable of several blocks must keep whole ones
-        if factor.grid and (slot := model.eliminated_slot(factor)) and sizes[slot.variable] > factor.row_shape[1] > 0:
-            standard[slot.variable] = factor.row_shape[1] * rounded_up(sizes[slot.variable] // factor.row_shape[1], 16)
+        if (blocks := model.blocks_read(factor)) > 1 and factor.row_shape[1]:
+            standard[str(model.eliminated)] = factor.row_shape[1] * rounded_up(blocks, 16)
     return _padded(model, standard)
 
 

@@ -25,7 +25,7 @@ from jaxba.solver.checks import check_closures, check_structure, first_fault, lo
 from jaxba.solver.devices.split import Devices
 from jaxba.solver.job import Job
 from jaxba.solver.options import Implicit, Method, Options, Unrolled
-from jaxba.solver.plan import Plan, analyze, has_traced_indices
+from jaxba.solver.plan import Plan, analyze, can_be_padded, has_traced_indices
 from jaxba.solver.problem import Problem
 from jaxba.solver.programs.keys import is_own
 from jaxba.solver.result import GradientStatus, Result
@@ -145,6 +145,13 @@ def plan(
     if has_traced_indices(problem):
         raise ValueError("plan needs concrete indices: call it outside jit and vmap")
     return analyze(problem, linear_solver, devices)
+
+
+def with_shared_plan(model: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The options for several solves of one graph. Those at exact sizes share its analysis."""
+    if options.get("plan") or (options.get("devices") is None and can_be_padded(as_problem(model, None))):
+        return options
+    return options | {"plan": plan(model, options.get("linear_solver", "auto"), options.get("devices"))}
 
 
 def row_name(model: Any) -> str:

@@ -15,12 +15,12 @@ from jaxtyping import Bool
 from jaxba.arrays import (
     Array,
     Values,
+    by_columns,
     cast_floats,
     exact_products,
     grown,
     is_traced,
     namespace,
-    pad_rows,
     pytree,
     static,
     stop_gradient,
@@ -42,7 +42,7 @@ from jaxba.solver.options import Implicit, Unrolled
 from jaxba.solver.plan import layout_of, wide_size
 from jaxba.solver.problem import Factor, Problem, Slot, projected
 from jaxba.solver.programs.capacities import Capacities
-from jaxba.solver.programs.padding import padded_factor, padded_values, padded_variables
+from jaxba.solver.programs.padding import padded_arrays, padded_values, padded_variables, resized_factor
 from jaxba.solver.programs.store import run_for_host
 from jaxba.solver.rescoring import rescored
 from jaxba.solver.result import Result
@@ -79,8 +79,7 @@ class CleanProblem:
 
         observed, values = observed_values(problem), {}
         for name, variable in given.variables.items():
-            if type(variable.values) is np.ndarray:  # NumPy is fastest along a long axis
-                variable = dataclasses.replace(variable, values=np.asfortranarray(variable.values))
+            variable = dataclasses.replace(variable, values=by_columns(variable.values))
             good = sound_values(variable)
             sound &= (good | ~observed[name]).all()
             values[name] = where(good & observed[name], variable.values, 1)
@@ -102,11 +101,15 @@ class CleanProblem:
 
     def tiled(self) -> TiledProblem:
         problem, capacities = self.problem, self.capacities
-        variables = padded_variables(problem.variables, capacities) if capacities else problem.variables
+        variables = padded_variables(problem.variables, dict(capacities.values)) if capacities else problem.variables
 
         def filled(number: int) -> Factor:
             factor = problem.factors[number]
-            return padded_factor(problem, factor, capacities.factors[number], False) if capacities else factor
+            if not capacities:
+                return factor
+            room = capacities.factors[number]  # rows in groups are left for the tiles to add, which spares a copy
+            rows = room.rows if factor.groups is None else factor.row_shape
+            return resized_factor(problem, factor, padded_arrays, rows, room.groups)
 
         def tiles(number: int, factor: Factor) -> TiledFactor:
             if not capacities or factor not in self._tiles:
@@ -168,9 +171,9 @@ class Job:
         # One float32 program serves callers with either setting.
         with contextlib.nullcontext() if is_traced(tiled) else jax.enable_x64(dtype == np.float64):
             result = run_for_host(minimize, tiled, stages, self.gradient)
-        result = cast_floats(result, self._dtype)
-        solution = {name: result.solution[name][: len(variable)] for name, variable in held.items()}
-        return dataclasses.replace(result, solution=projected(held, solution))
+        solution = {name: by_columns(result.solution[name][: len(variable)]) for name, variable in held.items()}
+        result = cast_floats(dataclasses.replace(result, solution=solution), self._dtype)
+        return dataclasses.replace(result, solution=projected(held, result.solution))
 
     def finish(self, clean: CleanProblem, result: Result[Values]) -> Result[Values]:
         """Returns what could not move bit for bit, rounds the rest to the caller's dtype, and measures its cost."""
@@ -202,11 +205,8 @@ def _padded(problem: Problem) -> Problem:
     name = problem.eliminated
     if not name or len(problem.variables[name]) < 8 * VECTOR_MULTIPLE or any(f.grid for f in problem.factors):
         return problem
-
-    def padded(x: Array) -> Array:  # an index of -1 stands for none
-        return pad_rows(x, -len(x) % VECTOR_MULTIPLE, -(x.dtype.kind == "i"))
-
-    return Problem(problem.variables | {name: jax.tree.map(padded, problem.variables[name])}, problem.factors)
+    size = len(problem.variables[name])
+    return Problem(padded_variables(problem.variables, {name: size + -size % VECTOR_MULTIPLE}), problem.factors)
 
 
 def _with_band(settings: Settings, problem: TiledProblem) -> Settings:

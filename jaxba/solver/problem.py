@@ -221,6 +221,11 @@ class Problem:
     def eliminated_slot(self, factor: Factor) -> Slot | None:
         return next((slot for slot in factor.slots if slot.variable == self.eliminated), None)
 
+    def blocks_read(self, factor: Factor) -> int:
+        """How many blocks of the eliminated variable a grid chooses from: 1 for tracks, and 0 if it reads none."""
+        slot = self.eliminated_slot(factor)
+        return len(self.variables[slot.variable]) // max(factor.row_shape[1], 1) if factor.grid and slot else 0
+
     def group_count(self, factor: Factor) -> int:
         return next(len(slot.index) for slot in factor.slots if slot.variable != self.eliminated)
 

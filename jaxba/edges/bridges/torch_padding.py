@@ -70,9 +70,8 @@ def padded(given: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, An
     if len(sizes) < len(found) or min(sizes.values()) <= 0:
         return unchanged
     standard = standard_sizes(sizes)
-    if given.get("cam_from_rig") is not None or isinstance(
-        given.get("model"), list | tuple
-    ):  # these describe each image
+    describes_each_image = given.get("cam_from_rig") is not None or isinstance(given.get("model"), list | tuple)
+    if describes_each_image:
         standard |= {axis: sizes[axis] for axis in sizes.keys() & {"images", "frames"}}
 
     pixels = "tracks" if "tracks" in given else "pixels"

@@ -1,5 +1,6 @@
 """Runs a solve in short stretches, so that it can show progress and be interrupted."""
 
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +8,13 @@ from typing import Any
 from rich.console import Console
 
 from jaxba.edges.stretches import stretches
+from jaxba.models.solve import as_problem
+from jaxba.solver.plan import row_count
 from jaxba.solver.result import Result
 
 _STRETCH_SECONDS = 4  # each stretch lays out the rows anew, and forgets what PCG had learnt
+# A cautious guess at an iteration, in seconds a row, with and without points.
+_ROW_SECONDS = {True: 2e-6, False: 5e-5}
 
 
 class _Abandoned(Exception):
@@ -36,7 +41,9 @@ class BackgroundSolve(threading.Thread):
         self.result = result
 
     def solve(self, model: Any, max_iterations: int, **options: Any) -> Result[Any]:
-        for result in stretches(model, max_iterations, lambda: _STRETCH_SECONDS, **options):
+        problem = as_problem(model, None)
+        first = math.ceil(_STRETCH_SECONDS / _ROW_SECONDS[bool(problem.eliminated)] / max(row_count(problem), 1))
+        for result in stretches(model, max_iterations, lambda: _STRETCH_SECONDS, first, **options):
             self.publish(result)
         return result
 

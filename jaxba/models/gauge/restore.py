@@ -29,7 +29,7 @@ class Geometry(NamedTuple):
     cameras: Int[Array, "points"]
 
     def mean_over_points(self, parts: Parts, x: Float[Array, "points"]) -> Float[Array, "parts"]:
-        total = parts.total_of(self.cameras, namespace(x).stack([x, namespace(x).ones_like(x)], 1))
+        total = parts.total_of(self.cameras, namespace(x).stack([x, namespace(x).ones_like(x)]).T)
         return positive(total[:, 0] / positive(total[:, 1]))
 
     def extent(self, parts: Parts, weights: Float[Array, "cameras"]) -> tuple[Array, Array, Array]:
@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
         spread = parts.mean(weights, ((centers - parts.to_cameras(middle)) ** 2).sum(1))
         if self.points is not None:
             squared = ((self.points - parts.at(self.cameras, middle)) ** 2).sum(1) + parts.at(self.cameras, spread)
-            nearness = positive(squared) ** -0.5
+            nearness = 1 / namespace(squared).sqrt(positive(squared))
         return middle, spread, self.mean_over_points(parts, nearness)
 
 

@@ -70,7 +70,7 @@ def _geometry(names: dict[Role, str], cameras: Values, values: Values) -> Geomet
         return Geometry(poses, None, values[name][:, 0], cameras[name])
     points, seen_by = values[names[Role.POINT]], cameras[names[Role.POINT]]
     squared = where(seen_by >= 0, ((points - take(se3.center(poses), seen_by.clip(0))) ** 2).sum(1), 0)
-    return Geometry(poses, points, where(squared > 0, positive(squared) ** -0.5, 0), seen_by)
+    return Geometry(poses, points, where(squared > 0, 1 / namespace(squared).sqrt(positive(squared)), 0), seen_by)
 
 
 def _origin(start: Geometry, observed: Bool[Array, "cameras"]) -> Float[Array, "3"]:

@@ -12,7 +12,7 @@ from jaxtyping import Bool
 from jaxba.arrays import Array, is_traced, pytree
 from jaxba.geometry.losses import Cauchy, Loss, ScaledLoss
 from jaxba.models.scene.scene import Scene
-from jaxba.models.solve import solve
+from jaxba.models.solve import solve, with_shared_plan
 from jaxba.models.workflows.diagnostics import MIN_ANGLE, Diagnosis, counted
 from jaxba.solver.result import Result, continued
 
@@ -97,6 +97,7 @@ def solve_and_filter(
     scene = jax.device_get(scene)
     given = np.ones(scene.pixels.shape[:-1], bool) if scene.mask is None else scene.mask
     points_fixed = ~scene.to_problem(options.get("fixed")).variables["points"].unfixed().any(1)
+    options = with_shared_plan(scene, options)
     results: list[Result[Scene]] = []
 
     def stage(mask: Array, widening: float, **more: Any) -> Scene:

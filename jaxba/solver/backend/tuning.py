@@ -4,9 +4,14 @@ import dataclasses
 
 import jax
 
+# For the programs that jaxba compiles itself, by platform.
 COMPILER_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,  # or else XLA leaves half of an AVX-512 register unused
-    "xla_disable_hlo_passes": "small-while-loop-hoisting",  # it leaves a loop over small chunks unvectorised
+    "cpu": {
+        "xla_cpu_prefer_vector_width": 512,  # or else XLA leaves half of an AVX-512 register unused
+        # The first leaves a loop over small chunks unvectorised. The second stores what takes less to compute again.
+        "xla_disable_hlo_passes": "small-while-loop-hoisting,while-loop-invariant-code-motion",
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # fewer live arrays stay in the cache
+    }
 }
 # XLA leaves many loops of an odd length unvectorised on a CPU, so long arrays are padded to a multiple of this.
 VECTOR_MULTIPLE = 128

@@ -100,11 +100,8 @@ def capacities(problem: Problem, linear_solver: str, has_wide_rows: bool, least_
         count, run = (*factor.row_shape, 1)[:2]
         rows: tuple[int, ...]
         if factor.grid:
-            slot, groups = problem.eliminated_slot(factor), rounded_up(count, FEW_GROUPS // 2)
-            tiles = rows = (
-                groups,
-                values[slot.variable] if slot and len(problem.variables[slot.variable]) == run else run,
-            )
+            groups = rounded_up(count, FEW_GROUPS // 2)
+            tiles = rows = groups, values[str(problem.eliminated)] if problem.blocks_read(factor) == 1 else run
         else:
             sizes = () if not rung else (rung.rows,) if count == most_rows else (rung.groups, rung.points, rung.rows)
             groups = next((size for size in sizes if size >= count), rounded_up(count, 8))

@@ -2,15 +2,19 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxba.arrays import Array, Values, grown, is_float
+from jaxba.arrays import Values, grown, is_float
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
-from jaxba.solver.programs.capacities import RUNGS, Capacities, Room
+from jaxba.solver.programs.capacities import RUNGS, Capacities
+
+# Gets an array, or a tree of them, and its leading axes.
+type Resize = Callable[..., Any]
 
 
 def as_list(problem: Problem, factor: Factor) -> Factor:
@@ -48,9 +52,9 @@ def simplified(problem: Problem) -> Problem:
     """The same cost, in as few kinds of factor as it can take. On a CPU, tracks become a list of observations."""
 
     def listed(factor: Factor) -> Factor:
-        slot = problem.eliminated_slot(factor)
-        is_tracks = factor.grid and slot and len(problem.variables[slot.variable]) == factor.row_shape[1]
-        fits = is_tracks and not tuning().few_launches and factor.unmasked().sum() <= RUNGS[-1].rows
+        fits = (
+            problem.blocks_read(factor) == 1 and not tuning().few_launches and factor.unmasked().sum() <= RUNGS[-1].rows
+        )
         return as_list(problem, factor) if fits else factor
 
     factors = (listed(factor) for factor in problem.factors if math.prod(factor.row_shape))
@@ -63,29 +67,27 @@ def padded_values(values: Values, capacities: Capacities) -> Values:
     return {name: grown(x, sizes[name], value=1) for name, x in values.items()}
 
 
-def padded_variables(variables: dict[str, Variable], capacities: Capacities) -> dict[str, Variable]:
+def padded_variables(variables: dict[str, Variable], sizes: dict[str, int]) -> dict[str, Variable]:
     """What is added is fixed, and has the index -1 for its anchor."""
 
     def padded(variable: Variable, size: int) -> Variable:
         return jax.tree.map(lambda x: grown(x, size, value=1 if is_float(x) or x.dtype == bool else -1), variable)
 
-    return {name: padded(variables[name], size) for name, size in capacities.values}
+    return variables | {name: padded(variables[name], size) for name, size in sizes.items()}
 
 
-def padded_factor(problem: Problem, factor: Factor, room: Room, grouped_rows: bool) -> Factor:
-    """With masked rows added. Those in groups can be left for the tiles to add, which spares a copy."""
-    rows = room.rows if grouped_rows or factor.groups is None else factor.row_shape
+def padded_arrays[T](tree: T, *sizes: int) -> T:
+    return jax.tree.map(lambda x: grown(x, *sizes), tree)
+
+
+def resized_factor(problem: Problem, factor: Factor, resize: Resize, rows: tuple[Any, ...], groups: Any) -> Factor:
+    """With a mask, and each array resized. `rows` and `groups` stand for its axes in whatever way `resize` takes."""
     shared = problem.eliminated_slot(factor)
-
-    def padded(x: Array) -> Array:
-        return grown(x, *rows)
-
-    slots = tuple(Slot(x.variable, grown(x.index, rows[0] if x is shared else room.groups)) for x in factor.slots)
-    return dataclasses.replace(
-        factor, slots=slots, **jax.tree.map(padded, factor.per_row | {"mask": factor.unmasked()})
-    )
+    slots = tuple(Slot(x.variable, resize(x.index, rows[0] if x is shared else groups)) for x in factor.slots)
+    return dataclasses.replace(factor, slots=slots, **resize(factor.per_row | {"mask": factor.unmasked()}, *rows))
 
 
-def padded_problem(problem: Problem, capacities: Capacities, grouped_rows: bool = True) -> Problem:
-    factors = (padded_factor(problem, *each, grouped_rows) for each in zip(problem.factors, capacities.factors))
-    return Problem(padded_variables(problem.variables, capacities), tuple(factors))
+def padded_problem(problem: Problem, capacities: Capacities) -> Problem:
+    rooms = zip(problem.factors, capacities.factors)
+    factors = tuple(resized_factor(problem, factor, padded_arrays, room.rows, room.groups) for factor, room in rooms)
+    return Problem(padded_variables(problem.variables, dict(capacities.values)), factors)

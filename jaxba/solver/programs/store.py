@@ -112,8 +112,9 @@ def _load_or_compile(trace: Tracer, call: Any, device: Any, *other_devices: Any)
 
     _announce(bool(folder))
     # Much of compiling takes one core, so several programs are compiled side by side.
+    options = COMPILER_OPTIONS.get(device.platform)
     with _events() as events, ThreadPoolExecutor() as threads:
-        program = Program(list(threads.map(lambda lowered: lowered.compile(COMPILER_OPTIONS), lowerings)), results)
+        program = Program(list(threads.map(lambda lowered: lowered.compile(options), lowerings)), results)
     # An executable that came from JAX's own cache serialises without an error, but then cannot run.
     if folder and key and "/jax/compilation_cache/cache_hits" not in events:
         with contextlib.suppress(Exception):  # a program that calls back into Python cannot be stored
