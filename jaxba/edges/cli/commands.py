@@ -329,3 +329,5 @@ def main() -> None:
         _fail(str(error))
     except MemoryError as error:
         _fail(str(error) or "there is not enough memory")
+    finally:
+        gc.freeze()  # or else Python would spend a third of a second on taking JAX's modules apart
