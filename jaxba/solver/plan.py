@@ -18,6 +18,7 @@ from jaxba.solver.backend.tuning import supports_float64, tuning
 from jaxba.solver.checks import row_arguments
 from jaxba.solver.devices.split import Devices, Split, mesh_of
 from jaxba.solver.factors.layout import Layout, arrange
+from jaxba.solver.linear.pairs import PairTiles
 from jaxba.solver.linear.solvers import LinearSolver
 from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
@@ -37,6 +38,8 @@ _DENSE_UNKNOWNS, _DENSE_ROWS = 3000, 8_000_000
 _BAND_GROUPS, _BAND_ROWS = 10_000, 2_000_000
 # Up to this many unknowns, a dense factor is quick on any graph.
 _FEW_UNKNOWNS = 1000
+# Up to this many, it is quicker than a sparse one even for a chain, if the host can arrange the pairs of rows.
+_PAIRED_UNKNOWNS = 600
 # Up to this many rows, float64 input is solved in float64, since float32 would save next to nothing.
 _FLOAT64_ROWS = RUNGS[1].rows
 # A factor is wide if a row has more residuals, more unknowns or more Jacobian entries than these.
@@ -59,6 +62,7 @@ class Plan:
     split: Split | None = None
     capacities: Capacities | None = static(default=None)
     dense: bool = static(default=False)  # the capacities are for the dense solver
+    pairs: PairTiles | None = None
 
 
 def layout_of(problem: Problem, factor: Factor) -> Layout | None:
@@ -133,8 +137,13 @@ def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None
             None if f.groups is None else arrange(f.groups, problem.group_count(f), room.tiles[1])
             for f, room in zip(problem.factors, sizes.factors)
         )
-        return Plan(tuple(layouts), None, long, None, sizes, kind == "dense")
+        plan = Plan(tuple(layouts), None, long, None, sizes, kind == "dense")
+        takes_pairs = plan.dense and sizes.rung is not None and not tuning().few_launches
+        return dataclasses.replace(plan, pairs=PairTiles.of(problem, plan.layouts, sizes)) if takes_pairs else plan
 
+    is_short = linear_solver == "auto" and long and reduced_unknowns(problem) <= _PAIRED_UNKNOWNS
+    if is_short and (plan := laid_out("dense")).pairs:
+        return plan
     if linear_solver == "sparse" or (linear_solver == "auto" and long and not is_tiny):
         if tuning().few_launches:  # a GPU's program is written out for one graph in any case
             return analyze(problem, linear_solver, long=long)
@@ -205,20 +214,22 @@ def scoring_precision(options: Options, eager: bool) -> str:
 def _choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolver:
     if kind == "auto":
         cheap = _dense_is_cheap(problem, 200 if plan.long else 1)
-        dense = plan.dense if plan.capacities and not plan.long else cheap
+        dense = plan.dense if plan.capacities and (plan.pairs or not plan.long) else cheap
         kind = "sparse" if plan.structure else "dense" if dense else "pcg"
     if kind == "sparse" and not plan.structure:
         raise ValueError(
             'the sparse solver needs concrete indices or jaxba.plan(model, linear_solver="sparse"), '
             "and something besides points to solve for"
         )
-    return LinearSolver(kind, plan.structure if kind == "sparse" else None)
+    return LinearSolver(
+        kind, plan.structure if kind == "sparse" else None, pairs=plan.pairs if kind == "dense" else None
+    )
 
 
 def _choose_fallback_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
     """What PCG can fall back on in a program that knows no more of the graph than its sizes."""
     if reduced_unknowns(problem) <= _DENSE_UNKNOWNS and row_count(problem) <= _DENSE_ROWS:
-        return LinearSolver("dense")
+        return LinearSolver("dense", pairs=plan.pairs)
     coupling = [factor for factor in problem.factors if sparse.couples(problem, factor)]
     if len(coupling) != 1 or plan.split or plan.capacities or not problem.variables[str(problem.eliminated)].width:
         return None

@@ -12,6 +12,7 @@ from benchmarks import gradients, hard_scenes, scoring
 from jaxba import synthetic
 from jaxba.solver.backend import tuning as backend
 from jaxba.solver.linear import dense
+from jaxba.solver.linear.pairs import PairTiles
 from tests import reference
 
 pytestmark = pytest.mark.slow
@@ -52,16 +53,18 @@ def test_the_gradient_of_a_video_under_jit(form):
     assert gradients.error(np.float64(found), start, target, np.random.default_rng(0), fixed=HELD) < 0.005
 
 
-def test_pairs_of_rows_give_the_same_step_as_a_dense_product(monkeypatch):
-    start, _ = synthetic.collection(6, 400, shared_camera=True)
-    rows = np.r_[np.arange(len(start.pixels)), 3, 3, 40]  # points seen again in the same image
-    scene = start.replace(**{name: getattr(start, name)[rows] for name in ("image_index", "point_index", "pixels")})
-    scene, solutions = scene.replace(mask=rows % 11 > 0), []
-    for flops in (np.inf, 0):
-        monkeypatch.setitem(backend.TUNINGS, "cpu", dataclasses.replace(backend.tuning(), pairs_from_flops=flops))
-        monkeypatch.setattr(dense, "_FLOPS_PER_ENTRY", 1e-9)
-        jax.clear_caches()
-        solutions.append(jaxba.solve(scene, linear_solver="dense", max_iterations=1).solution)
-    jax.clear_caches()
-    assert reference.cost(solutions[0]) < reference.cost(scene) / 2
-    assert_allclose(solutions[1].extrinsics, solutions[0].extrinsics, atol=1e-9)
+@pytest.mark.parametrize("flops_per_entry", [1e-9, 1e9], ids=["sorted on the device", "a dense product"])
+def test_pairs_that_the_host_arranged_give_the_same_covariance(flops_per_entry, monkeypatch):
+    _, truth = synthetic.collection(6, 150, shared_camera=True)
+    rows = np.r_[np.arange(len(truth.pixels)), 3, 3, 40]  # points seen again in the same image
+    scene = truth.replace(**{name: getattr(truth, name)[rows] for name in ("image_index", "point_index", "pixels")})
+    scene = scene.replace(mask=rows % 11 > 0)
+    arranged = jaxba.covariance(scene)
+    monkeypatch.setattr(PairTiles, "of", lambda *_: None)
+    monkeypatch.setattr(dense, "_FLOPS_PER_ENTRY", flops_per_entry)
+    # The tuning is part of a program's key, so neither case finds the other's.
+    tuning = dataclasses.replace(backend.tuning(), pairs_from_flops=flops_per_entry)
+    monkeypatch.setitem(backend.TUNINGS, "cpu", tuning)
+    other = jaxba.covariance(scene)
+    assert_allclose(other.poses, arranged.poses, rtol=1e-6, atol=1e-14)
+    assert_allclose(other.points, arranged.points, rtol=1e-6, atol=1e-14)

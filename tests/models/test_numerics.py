@@ -369,9 +369,10 @@ def test_statuses_are_distinct_and_true():
 
 def test_resuming_follows_the_same_path():
     options = {"fixed": jaxba.Fixed(*(np.zeros(n, bool) for n in (IMAGES, POINTS, IMAGES)))}
+    options["plan"] = jaxba.plan(padded(BASE))
     whole, result = jaxba.solve(padded(BASE), **options), None
     while result is None or result.status == Status.MAX_ITERATIONS:
-        result = jaxba.solve(padded(BASE), max_iterations=1, resume=result, plan=jaxba.plan(padded(BASE)), **options)
+        result = jaxba.solve(padded(BASE), max_iterations=1, resume=result, **options)
     assert (result.status, result.iterations, result.initial_cost) == (
         whole.status,
         whole.iterations,

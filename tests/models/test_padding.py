@@ -128,6 +128,33 @@ def test_four_sizes_serve_a_wide_range(kind):
     assert max(map(len, sizes.values())) <= 4
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_host_lists_each_pair_of_active_rows_once(seed):
+    rng = np.random.default_rng(seed)
+    images, points, rows = rng.integers((2, 40, 50), (40, 300, 400))
+    geometry = np.tile(np.eye(3, 4), (images, 1, 1)), np.eye(3), np.ones((points, 3))
+    image_index, point_index, mask = (
+        rng.integers(0, images, rows),
+        rng.integers(0, points, rows),
+        rng.random(rows) < 0.8,
+    )
+    scene = jaxba.Scene.from_observations(*geometry, image_index, point_index, np.zeros((rows, 2)), mask=mask)
+    plan = standard_plan(jaxba.pad(scene, observations=1000).to_problem(), "dense")  # whose padding all reads one point
+    first, second = np.moveaxis(plan.pairs.places[: plan.pairs.batches], 1, 0)
+    a, b = plan.layouts[0].rows.ravel()[np.stack([first, second])]
+    found = sorted(zip(np.minimum(a, b)[first >= 0], np.maximum(a, b)[first >= 0]))
+    assert found == sorted(zip(*np.nonzero(np.triu(np.equal.outer(point_index, point_index) & np.outer(mask, mask)))))
+    for images_of_tile in (image_index[a], image_index[b]):
+        assert (images_of_tile == images_of_tile[..., :1])[first >= 0].all()
+
+
+def test_a_short_video_is_solved_by_the_dense_solver_as_by_the_sparse_one():
+    scene, _ = synthetic.sequence(30, 600)
+    chosen, sparse = (jaxba.solve(scene, max_iterations=3, linear_solver=kind) for kind in ("auto", "sparse"))
+    assert chosen.linear_solver == "dense"
+    assert_allclose(chosen.history.cost, sparse.history.cost, rtol=1e-6)
+
+
 def test_rounding_up_is_never_down_and_at_most_doubles():
     found = np.array([rounded_up(size, 12) for size in range(3000)])
     assert (found >= np.arange(3000)).all() and (found[12:] < 2 * np.arange(12, 3000)).all()

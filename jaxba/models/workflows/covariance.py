@@ -20,6 +20,7 @@ from jaxba.models.solve import as_problem, row_name
 from jaxba.solver.checks import first_fault
 from jaxba.solver.derivatives.covariance import marginals
 from jaxba.solver.job import CleanProblem
+from jaxba.solver.linear.pairs import PairTiles
 from jaxba.solver.plan import can_be_padded, lay_out, padded_layouts, reduced_unknowns, standard_plan
 from jaxba.solver.problem import Problem
 from jaxba.solver.programs.capacities import Capacities
@@ -67,22 +68,27 @@ class Covariance:
 
 
 @exact_products
-def _compiled(problem: Problem, layouts: Any, loss: Loss, capacities: Capacities | None) -> Any:
+def _compiled(
+    problem: Problem, layouts: Any, pairs: PairTiles | None, loss: Loss, capacities: Capacities | None
+) -> Any:
     given = CleanProblem.of(cast_floats(problem, np.float64), layouts, cast_floats(loss, np.float64), capacities)
     clean = scene_rule.enter(dataclasses.replace(given, problem=with_first_poses_held(given.problem)))[0]
     tiled = clean.tiled().holding(clean.redundant)
     moving = {name: ~v.held() & clean.observed[name][:, None] for name, v in problem.variables.items()}
     held = {name: variable.held() & moving[name] for name, variable in tiled.variables.items()}
-    return marginals(tiled), clean.sound, held
+    return marginals(tiled, pairs), clean.sound, held
 
 
 def _marginals(problem: Problem, loss: Loss) -> Any:
     if can_be_padded(problem) and reduced_unknowns(problem) <= _PADDED_UNKNOWNS:
         plan = standard_plan(simple := simplified(problem), "dense", long=False)
         assert plan.capacities
-        arguments, capacities = (padded_problem(simple, plan.capacities), padded_layouts(plan)), plan.capacities
+        arguments, capacities = (
+            (padded_problem(simple, plan.capacities), padded_layouts(plan), plan.pairs),
+            plan.capacities,
+        )
     else:
-        arguments, capacities = (problem, lay_out(problem)), None
+        arguments, capacities = (problem, lay_out(problem), None), None
     with jax.enable_x64(True):
         found, sound, held = jax.tree.map(np.array, run(_compiled, *arguments, loss, capacities=capacities))
 

@@ -1,20 +1,17 @@
 """Forms the reduced matrix and factors it by Cholesky."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.tree_util import Partial
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, add_at, take, where
+from jaxba.arrays import IN_BOUNDS, Array
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.devices import collectives
-from jaxba.solver.factors.layout import stable_order
-from jaxba.solver.factors.linearized import LinearizedFactor
+from jaxba.solver.linear.pairs import Batch, PairTiles, SortedRows, over_pairs
 from jaxba.solver.linear.schur import Reduced
 
 # W is made dense for this many numbers at a time.
@@ -57,68 +54,62 @@ def coupling_chunks(
     return chunks, make
 
 
-class _Pairs(NamedTuple):
-    """The pairs of active rows that read one eliminated value. A row pairs with those of its value up to itself."""
-
-    places: Int[Array, "places"]  # sorted by eliminated value
-    partners: Int[Array, "places"]
-
-    @classmethod
-    def of(cls, factor: LinearizedFactor) -> "_Pairs":
-        count = factor.row_index.count
-        keys = jnp.where(factor.factor.active, factor.row_index.per_row(), count).ravel()
-        order, lengths = stable_order(keys, count + 1), add_at(count + 1, keys, jnp.ones(len(keys), np.int32))
-        keys, starts = take(keys, order), jnp.cumsum(lengths, dtype=np.int32) - lengths
-        return cls(order, jnp.where(keys < count, jnp.arange(len(keys), dtype=np.int32) - take(starts, keys) + 1, 0))
-
-
-def _subtract_pairs(matrix: Array, by_row: Array, factor: LinearizedFactor, pairs: _Pairs, wanted: Array) -> Array:
-    """Takes W C^-1 W^T away one pair of rows at a time, in a time that goes with their number, whatever the graph."""
-    entries = by_row.reshape(-1, factor.c * factor.e)
-    columns, ends = factor.factor.to_tiles(factor.columns), jnp.cumsum(pairs.partners, dtype=np.int32)
-    size = tuning().chunk_pairs
-
-    def subtract(chunk: Array, half: Array) -> Array:
-        numbers = chunk * size + jnp.arange(size, dtype=np.int32)
-        later = jnp.minimum(jnp.searchsorted(ends, numbers, side="right"), len(ends) - 1)
-        lag = jnp.maximum(take(ends, later) - 1 - numbers, 0)
-        places = take(pairs.places, later), take(pairs.places, later - lag)
-        a, b = (take(entries, place).reshape(-1, factor.c, factor.e) for place in places)
-        rows, across = (take(columns, place // factor.row_index.rows) for place in places)
-        products = sum(a[:, :, None, k] * b[:, None, :, k] for k in range(factor.e))
-        products = where(numbers < ends[-1], where(lag == 0, products / 2, products), 0)
-        return half.at[rows[:, :, None], across[:, None]].add(-products, mode="promise_in_bounds")
-
-    half = lax.fori_loop(np.int32(0), jnp.where(wanted, -(-ends[-1] // size), 0), subtract, matrix / 2)
-    return half + half.T
+def sum_couplings[T](
+    reduced: Reduced,
+    tiles: PairTiles | None,
+    add_pairs: Callable[[T, Batch], T],
+    add_chunks: Callable[[T, Array, Callable[[Array], Array]], T],
+    total: T,
+) -> T:
+    """Sums over E in the cheaper way: by pairs of rows, or with the two results of `coupling_chunks`."""
+    coupled, by_row, by_pairs = reduced.system.coupling_factors, None, False
+    flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
+    # The product takes as long for padding as for values, and pairs do not.
+    if len(coupled) == 1 and (tiles or flops > tuning().pairs_from_flops or coupled[0].factor.chunks is not None):
+        by_row = coupled[0].coupling(reduced.row_roots(), 2)
+        if tiles:
+            return over_pairs(add_pairs, total, tiles, tiles.batches, coupled[0], by_row)
+        pairs = SortedRows.of(coupled[0])
+        by_pairs = pairs.count < min(flops / (_FLOPS_PER_ENTRY * coupled[0].c ** 2), 2**30)
+        total = over_pairs(add_pairs, total, pairs, jnp.where(by_pairs, pairs.batches, 0), coupled[0], by_row)
+    chunks, coupling = coupling_chunks(reduced, by_row)
+    return (
+        add_chunks(total, chunks if by_row is None else jnp.where(by_pairs, 0, chunks), coupling) if chunks else total
+    )
 
 
-def reduced_matrix(reduced: Reduced) -> Float[Array, "reduced reduced"]:
+def _subtract_pairs(matrix: Float[Array, "reduced reduced"], pairs: Batch) -> Float[Array, "reduced reduced"]:
+    """Twice each product, and in one order only: the matrix is made symmetric afterwards."""
+    count, k, c, e = pairs.first.shape
+    if k > 1:
+        # A product of whole rows has e times too many entries, but takes less time than to rearrange them.
+        a, b = (x.reshape(count, k, c * e) for x in (pairs.first, pairs.second))
+        whole = jnp.einsum("tki,tkj->tij", a, b).reshape(count, c, e, c, e)
+        products = sum(whole[:, :, i, :, i] for i in range(e))
+    else:
+        products = sum(pairs.first[:, 0, :, None, i] * pairs.second[:, 0, None, :, i] for i in range(e))
+    places = len(matrix) * pairs.rows[:, :, None] + pairs.columns[:, None]
+    return matrix.ravel().at[places].add(-2 * products, **IN_BOUNDS).reshape(matrix.shape)
+
+
+def _subtract_chunks(matrix: Array, count: Array, coupling: Callable[[Array], Array]) -> Array:
+    def subtract(chunk: Array, matrix: Array) -> Array:
+        dense = coupling(chunk).reshape(len(matrix), -1)
+        return matrix - dense @ dense.T
+
+    return lax.fori_loop(0, count, subtract, matrix)
+
+
+def reduced_matrix(reduced: Reduced, tiles: PairTiles | None = None) -> Float[Array, "reduced reduced"]:
     """S, before held unknowns are taken out."""
     matrix = jnp.zeros((reduced.size, reduced.size), reduced.damping.dtype)
     for factor in reduced.system.reduced_factors:
         matrix = matrix.at[factor.columns[:, :, None], factor.columns[:, None]].add(factor.reduced_blocks(None))
-    coupled = reduced.system.coupling_factors
-    flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
-    by_pairs = by_row = None
-    # The product takes as long for padding as for values, and pairs do not.
-    if len(coupled) == 1 and (flops > tuning().pairs_from_flops or coupled[0].factor.chunks is not None):
-        pairs, by_row = _Pairs.of(coupled[0]), coupled[0].coupling(reduced.row_roots(), 2)
-        by_pairs = pairs.partners.sum(dtype=np.float32) < min(flops / (_FLOPS_PER_ENTRY * coupled[0].c ** 2), 2**30)
-        matrix = _subtract_pairs(matrix, by_row, coupled[0], pairs, by_pairs)
-    chunks, coupling = coupling_chunks(reduced, by_row)
-
-    def subtract_chunk(chunk: Array, matrix: Array) -> Array:
-        dense = coupling(chunk).reshape(reduced.size, -1)
-        return matrix - dense @ dense.T
-
-    if chunks:
-        rounds = chunks if by_pairs is None else jnp.where(by_pairs, 0, chunks)
-        matrix = lax.fori_loop(0, rounds, subtract_chunk, matrix)
-    return collectives.total(matrix) + jnp.diag(reduced.damping)
+    matrix = collectives.total(sum_couplings(reduced, tiles, _subtract_pairs, _subtract_chunks, matrix))
+    return (matrix + matrix.T) / 2 + jnp.diag(reduced.damping)
 
 
-def cholesky_inverse(reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
+def cholesky_inverse(reduced: Reduced, tiles: PairTiles | None = None) -> tuple[Partial, Bool[Array, ""]]:
     """Multiplication by S^-1, and whether S is positive definite. If not, its diagonal stands in."""
     if reduced.size > MAX_UNKNOWNS:
         raise ValueError(
@@ -126,7 +117,7 @@ def cholesky_inverse(reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
         )
     free = reduced.system.free.reduced
     scale = jnp.where(free, lax.rsqrt(reduced.system.diagonal.reduced + reduced.damping), 0)
-    scaled = reduced_matrix(reduced) * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
+    scaled = reduced_matrix(reduced, tiles) * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
     factor = jnp.linalg.cholesky(scaled, symmetrize_input=False)
     positive = jnp.isfinite(factor[-1, -1])
     factor = jnp.where(positive, factor, jnp.eye(reduced.size, dtype=scale.dtype))

@@ -18,6 +18,7 @@ from jaxba.solver.factors.linearize import gradient, linearize
 from jaxba.solver.factors.tiles import TiledProblem, tile
 from jaxba.solver.factors.vectors import Vector, from_vector
 from jaxba.solver.linear import dense, pcg
+from jaxba.solver.linear.pairs import PairTiles
 from jaxba.solver.linear.recycling import Directions
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.sparse import inverse as sparse
@@ -40,6 +41,7 @@ class LinearSolver:
     structure: Structure | None = None
     stronger: "LinearSolver | None" = None
     suits: Bool[Array, ""] = np.True_
+    pairs: PairTiles | None = None  # for the dense solver, if the host has arranged them
 
     @property
     def is_exact(self) -> bool:
@@ -57,7 +59,8 @@ class LinearSolver:
         if self.kind == "pcg":
             return pcg.block_preconditioner(reduced), jnp.array(True)
         form = self.structure
-        inverse, positive = sparse.cholesky_inverse(reduced, form) if form else dense.cholesky_inverse(reduced)
+        found = sparse.cholesky_inverse(reduced, form) if form else dense.cholesky_inverse(reduced, self.pairs)
+        inverse, positive = found
         return inverse, collectives.everywhere(positive)
 
     def invert_if(self, needed: Bool[Array, ""], reduced: Reduced) -> tuple[Partial, Bool[Array, ""]]:
