@@ -34,32 +34,54 @@ def first_within(trace, target):
     return next((seconds for _, seconds, cost, _ in trace if cost <= target), np.inf)
 
 
-def measure(name, scene, program, folder, repeats, within=1e-3, solvers=ceres.SOLVERS, **options):
-    solve = functools.partial(jaxba.solve, **options)
-    path = folder / "problem.txt"
+def _under_jit(solve, scene, is_done, iterations):
+    """A call that takes as few steps as it needs, from `iterations` on, with the indices traced. None if 100 fail."""
+    scene = jax.device_put(scene)
+    while iterations <= 100:
+        call = functools.partial(jax.jit(functools.partial(solve, max_iterations=iterations)), scene)
+        if is_done(call().solution):
+            return call
+        iterations += 1 + iterations // 8
+    return None
+
+
+def measure(
+    name, scene, program, folder, repeats, within=1e-3, solvers=ceres.SOLVERS, huber=False, jit=False, **options
+):
+    solve = functools.partial(jaxba.solve, loss=jaxba.Huber(1.0) if huber else None, **options)
+    score, path = functools.partial(scoring.scene_cost, huber=huber), folder / "problem.txt"
     jaxba.save(scene, path)
     scene = jaxba.load(path)
     first_call, result = timed(solve, scene)
-    cost = scoring.scene_cost(result.solution)
+    cost, flags = score(result.solution), ["huber"] * huber
     if len(scene.extrinsics) > 1000 and solvers == ceres.SOLVERS:
         solvers = ["iterative"]  # the others take minutes an iteration
-    peers = {solver: [ceres.run(program, path, solver)] for solver in solvers} if program else {}
-    peer_cost = min((scoring.bal_cost(runs[0]["parameters"], scene) for runs in peers.values()), default=np.inf)
+    peers = {solver: [ceres.run(program, path, solver, *flags)] for solver in solvers} if program else {}
+    peer_cost = min((scoring.bal_cost(runs[0]["parameters"], scene, huber) for runs in peers.values()), default=np.inf)
     target = (1 + within) * min(cost, peer_cost)
+    # A solver that takes twice as long as the fastest will not overtake it in a repeat.
+    first_times = {solver: first_within(runs[0]["trace"], target) for solver, runs in peers.items()}
+    contenders = [solver for solver, seconds in first_times.items() if seconds < 2 * min(first_times.values())]
 
     # A call that stops after k iterations includes the sorting, the layout and the way back to the caller's frame.
     curve, needed = [], None
     for k in range(int(result.iterations) + 1):
         seconds, partial = timed(solve, scene, max_iterations=k)
-        curve.append((seconds, scoring.scene_cost(partial.solution)))
+        curve.append((seconds, score(partial.solution)))
         needed = k if needed is None and curve[-1][1] <= target else needed
+        if needed is not None and k >= 2 * needed + 10:
+            break
+    jitted = (
+        jit and needed is not None and _under_jit(solve, scene, lambda x: score(jax.device_get(x)) <= target, needed)
+    )
 
-    ours, whole = [], []
+    ours, whole, traced = [], [], []
     for _ in range(repeats):  # in turns, so that both see the same drift of the machine
         ours.append(np.inf if needed is None else timed(solve, scene, max_iterations=needed)[0])
         whole.append(timed(solve, scene)[0])
-        for solver, runs in peers.items():
-            runs.append(ceres.run(program, path, solver))
+        traced.append(timed(jitted)[0] if jitted else np.inf)
+        for solver in contenders:
+            peers[solver].append(ceres.run(program, path, solver, *flags))
     path.unlink()
 
     row = {
@@ -88,6 +110,7 @@ def measure(name, scene, program, folder, repeats, within=1e-3, solvers=ceres.SO
             "ratio": times[fastest] / row["seconds"],
             "whole_ratio": min(whole_times, default=np.inf) / row["whole_seconds"],
         }
+        row |= {"jit_ratio": times[fastest] / statistics.median(traced)} if jit else {}
     return row
 
 

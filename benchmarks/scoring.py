@@ -18,10 +18,13 @@ def _views(extrinsics, calibration, points, scene):
         yield ((projected - pixels) ** 2).sum(1), local[:, 2]
 
 
-def scene_cost(scene, huber=False):
+def _cost(views, huber):
     """1/2 sum |r|^2, or with Huber's loss at one pixel."""
-    views = _views(scene.extrinsics, scene.calibration, scene.points, scene)
     return sum(float(np.where(huber & (s > 1), 2 * np.sqrt(s) - 1, s).sum() / 2) for s, _ in views)
+
+
+def scene_cost(scene, huber=False):
+    return _cost(_views(scene.extrinsics, scene.calibration, scene.points, scene), huber)
 
 
 def _bal_views(parameters, scene):
@@ -34,9 +37,9 @@ def _bal_views(parameters, scene):
     return _views(extrinsics, cameras[:, [6, 6, 0, 0, 7, 8]] * [1, 1, 0, 0, 1, 1], points.reshape(-1, 3), scene)
 
 
-def bal_cost(parameters, scene):
+def bal_cost(parameters, scene, huber=False):
     """The cost of BAL's flat cameras and points on the observations of `scene`."""
-    return sum(float(squared.sum() / 2) for squared, _ in _bal_views(parameters, scene))
+    return _cost(_bal_views(parameters, scene), huber)
 
 
 def bal_behind(parameters, scene):
