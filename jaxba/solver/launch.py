@@ -17,7 +17,7 @@ from jaxba.solver.lm.state import Settings
 from jaxba.solver.options import Unrolled
 from jaxba.solver.plan import Plan, padded_layouts
 from jaxba.solver.problem import Problem
-from jaxba.solver.programs import padding, store
+from jaxba.solver.programs import padding, store, traces
 from jaxba.solver.result import Result
 
 # A function that takes a job through its steps.
@@ -96,6 +96,7 @@ class Launcher:
             if len(_SHAPES_MET) > store.MOST_PROGRAMS // 2:
                 _SHAPES_MET.clear()
                 _jitted.clear_cache()
+                traces.forget()
         return _jitted(job, split, self.program)
 
 

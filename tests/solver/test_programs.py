@@ -16,7 +16,7 @@ from scipy.spatial.transform import Rotation
 
 from jaxba import so3
 from jaxba.solver.backend.tuning import TUNINGS, backend_kind, tuning
-from jaxba.solver.programs import disk, keys, store
+from jaxba.solver.programs import disk, keys, store, traces
 
 TURNS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 
@@ -145,6 +145,15 @@ def test_a_process_keeps_a_bounded_number(folder, monkeypatch):
     for size in range(1, 12):
         assert store.run_for_host(jnp.sum, np.ones(size, np.float32)) == size
     assert len(client.live_executables()) <= before + 3
+
+
+def test_traces_are_dropped_with_programs(folder, monkeypatch):
+    monkeypatch.setattr(store, "MOST_PROGRAMS", 2)
+    calls = []
+    shared = traces.traced_once(lambda x: calls.append(x) or 2 * x)
+    for size, expected in ((1, 1), (2, 1), (3, 1), (4, 2)):
+        assert store.run_for_host(lambda x: shared(x.sum()), np.ones(size, np.float32)) == 2 * size
+        assert len(calls) == expected
 
 
 def test_a_terminal_is_told_once(folder, monkeypatch):

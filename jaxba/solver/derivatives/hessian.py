@@ -20,6 +20,7 @@ from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.solvers import LinearSolver, solve_tightly
 from jaxba.solver.lm.rounding import Rounding
 from jaxba.solver.lm.stopping import STATIONARY
+from jaxba.solver.programs.traces import traced_once
 from jaxba.solver.result import GradientStatus
 
 
@@ -102,14 +103,14 @@ def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vect
     return exact, solve
 
 
-@functools.partial(jax.jit, static_argnames="tolerance")
+@functools.partial(traced_once, static_argnames="tolerance")
 @exact_products
 def _solve(hessian: Hessian, b: Vector, tolerance: float) -> Vector:
     exact, solve = _prepare(hessian, tolerance)
     return exact.own_step(solve(Vector(b.reduced, exact.along_axes(b.eliminated))).x)
 
 
-@functools.partial(jax.jit, static_argnames="tolerance")
+@functools.partial(traced_once, static_argnames="tolerance")
 @exact_products
 def _status(hessian: Hessian, tolerance: float) -> Int[Array, ""]:
     """Solves for the gradient, which gives the way to the minimum, and for a probe that stands for any cotangent."""

@@ -20,6 +20,7 @@ from jaxba.solver.factors.scalarize import Columns, shared
 from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, tile_columns
 from jaxba.solver.manifolds import DepthDamping
 from jaxba.solver.problem import Variable
+from jaxba.solver.programs.traces import traced_once
 from jaxba.solver.rows import Row
 
 
@@ -62,7 +63,7 @@ def lower_triangle(size: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(size) for j in range(i + 1)]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(traced_once, static_argnums=(0, 1, 2))
 def _on_row(model: Any, method: Any, kind: Any, row: Row, values: list[Array], damping: Any, *arguments: Any) -> Any:
     """Nothing here depends on the problem's size, so one trace serves every pass and every problem of this kind."""
     residual, depth, slots, sideways_column = kind

@@ -6,7 +6,6 @@ With the Hessian [[A, W], [W^T, C]] and block-diagonal C, the reduced matrix is 
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
@@ -16,6 +15,7 @@ from jaxba.solver.devices import collectives
 from jaxba.solver.factors.linearize import System
 from jaxba.solver.factors.linearized import PerValue, per_value
 from jaxba.solver.factors.vectors import Vector
+from jaxba.solver.programs.traces import traced_once
 
 
 @pytree
@@ -49,7 +49,7 @@ class Reduced:
         """`roots` for each row."""
         return per_value(self.roots(), *[len(self.inverse_pivots)] * 2)
 
-    @jax.jit
+    @traced_once
     def to_eliminated(self, x: Float[Array, "reduced"]) -> list[Float[Array, "n"]]:
         """C^-1 W^T x."""
         sums = [jnp.zeros_like(inverse) for inverse in self.inverse_pivots]

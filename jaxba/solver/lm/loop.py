@@ -17,10 +17,11 @@ from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.linear.solvers import solve_linear
 from jaxba.solver.lm.state import RUNNING, Settings, State, initial_state
 from jaxba.solver.lm.step import iterate, model_at
+from jaxba.solver.programs.traces import traced_once
 from jaxba.solver.result import GradientStatus, History, Result
 
 
-@jax.jit  # so that the derivative rule need not trace it again
+@traced_once  # so that the derivative rule need not trace it again
 def minimize(problem: TiledProblem, settings: Settings) -> Result[Values]:
     """Iterates until a status is reached. After a rejected step, a CPU uses the linearisation again."""
 

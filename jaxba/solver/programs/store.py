@@ -20,7 +20,7 @@ from jax.extend.backend import get_default_device
 from jaxba.arrays import Array, is_traced, renewed
 from jaxba.solver.backend.tuning import COMPILER_OPTIONS
 from jaxba.solver.devices.memory import check_fits
-from jaxba.solver.programs import disk, keys
+from jaxba.solver.programs import disk, keys, traces
 
 # A program takes up to 3,000 of the 65,530 memory mappings that Linux allows a process.
 MOST_PROGRAMS = 16
@@ -64,6 +64,7 @@ def find(trace: Tracer, *arguments: Any, **statics: Any) -> Program:
         _KEPT[key] = program
         if len(_KEPT) > MOST_PROGRAMS:
             _KEPT.popitem(last=False)
+            traces.forget()
     return program
 
 
@@ -105,9 +106,9 @@ def _load_or_compile(trace: Tracer, call: Any, device: Any, *other_devices: Any)
     key = folder and keys.of_call(call, device)
     if folder and key and (program := _load(folder, key, device)):
         return program
-    traces, results = trace()
-    lowerings, is_own = [traced.lower() for traced in traces], bool(key)
-    if folder and not key and (program := _load(folder, key := keys.of_traces(traces, lowerings, device), device)):
+    traced, results = trace()
+    lowerings, is_own = [each.lower() for each in traced], bool(key)
+    if folder and not key and (program := _load(folder, key := keys.of_traces(traced, lowerings, device), device)):
         return program._replace(results=results)
 
     _announce(bool(folder))
