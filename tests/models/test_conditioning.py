@@ -53,12 +53,29 @@ def test_the_gradient_of_a_video_under_jit(form):
     assert gradients.error(np.float64(found), start, target, np.random.default_rng(0), fixed=HELD) < 0.005
 
 
+def with_repeats_and_a_mask(scene):
+    rows = np.r_[np.arange(len(scene.pixels)), 3, 3, 40]  # points seen again in the same image
+    scene = scene.replace(**{name: getattr(scene, name)[rows] for name in ("image_index", "point_index", "pixels")})
+    return scene.replace(mask=rows % 11 > 0)
+
+
+def test_pairs_of_rows_give_the_same_step_as_a_dense_product(monkeypatch):
+    scene, solutions = with_repeats_and_a_mask(synthetic.collection(6, 400, shared_camera=True)[0]), []
+    monkeypatch.setattr(dense, "_FLOPS_PER_ENTRY", 1e-9)
+    # At exact sizes the device multiplies or sorts. Without a plan, the host arranges the pairs.
+    for flops, plan in ((np.inf, jaxba.plan(scene)), (0, jaxba.plan(scene)), (0, None)):
+        monkeypatch.setitem(backend.TUNINGS, "cpu", dataclasses.replace(backend.tuning(), pairs_from_flops=flops))
+        jax.clear_caches()
+        solutions.append(jaxba.solve(scene, linear_solver="dense", max_iterations=1, plan=plan).solution)
+    jax.clear_caches()
+    assert reference.cost(solutions[0]) < reference.cost(scene) / 2
+    for other in solutions[1:]:
+        assert_allclose(other.extrinsics, solutions[0].extrinsics, atol=1e-9)
+
+
 @pytest.mark.parametrize("flops_per_entry", [1e-9, 1e9], ids=["sorted on the device", "a dense product"])
 def test_pairs_that_the_host_arranged_give_the_same_covariance(flops_per_entry, monkeypatch):
-    _, truth = synthetic.collection(6, 150, shared_camera=True)
-    rows = np.r_[np.arange(len(truth.pixels)), 3, 3, 40]  # points seen again in the same image
-    scene = truth.replace(**{name: getattr(truth, name)[rows] for name in ("image_index", "point_index", "pixels")})
-    scene = scene.replace(mask=rows % 11 > 0)
+    scene = with_repeats_and_a_mask(synthetic.collection(6, 150, shared_camera=True)[1])
     arranged = jaxba.covariance(scene)
     monkeypatch.setattr(PairTiles, "of", lambda *_: None)
     monkeypatch.setattr(dense, "_FLOPS_PER_ENTRY", flops_per_entry)
