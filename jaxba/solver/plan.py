@@ -221,15 +221,13 @@ def _choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolv
             'the sparse solver needs concrete indices or jaxba.plan(model, linear_solver="sparse"), '
             "and something besides points to solve for"
         )
-    return LinearSolver(
-        kind, plan.structure if kind == "sparse" else None, pairs=plan.pairs if kind == "dense" else None
-    )
+    return LinearSolver(kind, plan.structure if kind == "sparse" else None, pairs=plan.pairs)
 
 
 def _choose_fallback_solver(problem: Problem, plan: Plan) -> LinearSolver | None:
     """What PCG can fall back on in a program that knows no more of the graph than its sizes."""
     if reduced_unknowns(problem) <= _DENSE_UNKNOWNS and row_count(problem) <= _DENSE_ROWS:
-        return LinearSolver("dense", pairs=plan.pairs)
+        return LinearSolver("dense")
     coupling = [factor for factor in problem.factors if sparse.couples(problem, factor)]
     if len(coupling) != 1 or plan.split or plan.capacities or not problem.variables[str(problem.eliminated)].width:
         return None
