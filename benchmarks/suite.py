@@ -1,4 +1,4 @@
-"""Times jaxba against Ceres on many kinds of scene, of which half are held out from all tuning."""
+"""Times jaxba against Ceres on many kinds of scene, of which half are set aside from tuning."""
 
 import argparse
 import json
