@@ -38,6 +38,7 @@ def graph_row(path, repeats):
     needed = iterations_to(result.history.cost[1:], 1.001 * result.cost, 100)
     calls = {"jaxba": partial(jaxba.solve, graph, max_iterations=needed)}
     calls["planned"] = partial(calls["jaxba"], plan=plan)
+    calls["planned"]()  # which compiles for the exact sizes
     for algorithm in ("GaussNewton", "Levenberg"):
         peer = slam_peers.G2o(path, algorithm)
         # In 3D a step of g2o's takes several of GTSAM's, so it cannot win with many.

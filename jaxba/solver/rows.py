@@ -30,6 +30,7 @@ class Row:
     information: Array | None
     loss: Loss
     trusted: Bool[Array, ""] | None = None
+    flattening: Float[Array, ""] | None = None  # see `RowModel.weigh_change`
 
     @classmethod
     def of(cls, factor: Factor) -> "Row":

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, positive
 from jaxba.solver.manifolds import DepthDamping
 from jaxba.solver.problem import Variable
 from jaxba.solver.rows import Row
@@ -70,12 +70,32 @@ class RowModel:
         """M x."""
         return self.slope * self.row.inform(x)
 
+    @functools.cached_property
+    def _flatness(self) -> Float[Array, ""]:
+        squared = self.residual @ self.row.inform(self.residual)
+        whole = jnp.minimum(-4 * jax.grad(jax.grad(self.row.cost))(squared), self.slope / positive(squared))
+        return jnp.where(whole > 0, self.row.flattening * whole, 0)
+
+    def weigh_change(self, x: Float[Array, "m ..."]) -> Float[Array, "m ..."]:
+        """M x, for the Hessian.
+
+        Along the residual itself a robust loss curves less than M says, so steps fall short (Triggs et al., 2000). The
+        share `flattening` of that difference is taken off, as far as it leaves the curvature positive.
+        """
+        if self.row.flattening is None:
+            return self.weigh(x)
+        pull = self.row.inform(self.residual)
+        return self.weigh(x) - jnp.tensordot(pull, self._flatness * (pull @ x), 0)
+
     def gradient(self) -> Float[Array, "c+e"]:
         return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual))[0]
 
     def gradient_for(self, values: list[Array]) -> Float[Array, "c+e"]:
         """The gradient with this model's Jacobian and weight, but the residual at other values."""
-        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.row.call(self.function, values)))[0]
+        there = self.row.call(self.function, values)
+        if self.row.flattening is None:
+            return jax.vjp(self.moved, self.zero)[1](self.weigh(there))[0]
+        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual) + self.weigh_change(there - self.residual))[0]
 
     def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
         return self.row.call(self.depth, self.moved_values(step))[:1]  # type: ignore[arg-type]
@@ -95,8 +115,8 @@ class RowModel:
 
     def weigh_model(self, x: Float[Array, "M ..."]) -> Float[Array, "M ..."]:
         if self.depth_damping is None:
-            return self.weigh(x)
-        return jnp.concatenate([self.weigh(x[:-1]), self._depth_stiffness * x[-1:]])
+            return self.weigh_change(x)
+        return jnp.concatenate([self.weigh_change(x[:-1]), self._depth_stiffness * x[-1:]])
 
     @functools.cached_property
     def model_jacobian(self) -> Float[Array, "M c+e"]:

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Bool, Float, Int
 
 from jaxba.arrays import Array, Values, grown, namespace, pytree, static, take, where
+from jaxba.geometry.losses import ScaledLoss
 from jaxba.solver.backend.fusion import gathered, kernel_inputs, together, unfused
 from jaxba.solver.backend.maps import elementwise
 from jaxba.solver.backend.tuning import tuning
@@ -104,8 +105,8 @@ class TiledFactor:
 
     def _row_columns(self) -> Row:
         per_row = jax.tree.map(lambda x: Columns(x, x.shape[:-2]), self.row.per_row)
-        parameters, loss = jax.tree.map(shared, (self.row.parameters, self.row.loss))
-        return Row(parameters=parameters, loss=loss, **per_row)
+        common = {name: getattr(self.row, name) for name in ("parameters", "loss", "flattening")}
+        return Row(**jax.tree.map(shared, common), **per_row)
 
     def map(
         self, function: Callable[..., Array], *arguments: Any, differentiable: bool
@@ -181,6 +182,15 @@ class TiledProblem:
 
     def with_values(self, values: Values) -> "TiledProblem":
         return dataclasses.replace(self, variables=with_values(self.variables, values))
+
+    def with_flattening(self, share: Float[Array, ""]) -> "TiledProblem":
+        """For the factors with a built-in robust loss."""
+
+        def flattened(factor: TiledFactor) -> TiledFactor:
+            row = dataclasses.replace(factor.row, flattening=share)
+            return dataclasses.replace(factor, row=row) if isinstance(row.loss, ScaledLoss) else factor
+
+        return dataclasses.replace(self, factors=tuple(map(flattened, self.factors)))
 
     def for_derivatives(self) -> "TiledProblem":
         return dataclasses.replace(self, differentiable=True)

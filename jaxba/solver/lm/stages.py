@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
 from jaxba.arrays import Array, Values, anywhere_in_batch, cast_floats, in_precision
+from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.lm.loop import minimize
@@ -23,7 +25,8 @@ def _stage(problem: TiledProblem, settings: Settings) -> tuple[Result[Values], V
         problem, settings = cast_floats((problem, settings), settings.precision)
         if settings.precision == "float64":  # rotations may be orthonormal to float32 only
             problem = problem.with_values(projected(problem.variables, problem.values))
-        result = minimize(problem, settings)
+        # Under `vmap`, a CPU is faster with one member after another, each of which stops when it is done.
+        result = (minimize if tuning().few_launches else sequential_vmap(minimize))(problem, settings)
         if settings.precision == dtype.name:
             return result, jax.tree.map(jnp.zeros_like, result.solution)
         # A compiler may drop a conversion to float32 and back, but not this.

@@ -18,7 +18,7 @@ from jaxba.solver.factors.tiles import TiledProblem
 from jaxba.solver.factors.vectors import Vector
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.solvers import Step, solve_step
-from jaxba.solver.lm.damping import GOOD, Outcome, adapt_damping, clamped_diagonal, gain_held_by_floor
+from jaxba.solver.lm.damping import GOOD, Outcome, adapt_damping, clamped_diagonal, flattening, gain_held_by_floor
 from jaxba.solver.lm.state import Settings, State
 from jaxba.solver.lm.stopping import Thresholds, check_stopping
 from jaxba.solver.lm.trial import Correction, Trial, as_move, search_along, second_order
@@ -62,6 +62,8 @@ def model_at(problem: TiledProblem, state: State, settings: Settings) -> System:
     """The model for the next step, and for those that follow if it is rejected."""
     if not settings.guarded:
         return linearize(problem, state.values)
+    if not problem.differentiable:  # unrolled steps keep a model that does not depend on the step before
+        problem = problem.with_flattening(flattening(state.control, state.evaluation.cost))
     # A point may be drawn towards a camera for ever smaller gains. Damping its depth by at least this much stops it
     # once those gains are near the tolerance.
     floor = settings.tolerance * jnp.where(state.settled, 1e-6, 1e-2).astype(settings.tolerance.dtype)
