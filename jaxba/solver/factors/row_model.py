@@ -95,7 +95,9 @@ class RowModel:
         there = self.row.call(self.function, values)
         if self.row.flattening is None:
             return jax.vjp(self.moved, self.zero)[1](self.weigh(there))[0]
-        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual) + self.weigh_change(there - self.residual))[0]
+        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual) + self.weigh_change(there - self.residual))[
+            0
+        ]
 
     def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
         return self.row.call(self.depth, self.moved_values(step))[:1]  # type: ignore[arg-type]

@@ -78,7 +78,8 @@ class TiledFactor:
                 for x in self.indices
             ),
             tile_groups=numbers if self.tile_groups is None else cut(self.tile_groups, axis=0),
-            row=dataclasses.replace(self.row, **jax.tree.map(cut, self.row.per_row)),
+            # Copied, since a kernel that both slices its data and chooses by it, as a loss does, may not be vectorised.
+            row=dataclasses.replace(self.row, **jax.tree.map(lambda x: unfused(cut(x)), self.row.per_row)),
             valid=cut(self.valid) & is_new,
             is_chunk=True,
         )
@@ -119,7 +120,7 @@ class TiledFactor:
 
         def kernel(valid: Array, arguments: Any) -> list[Array]:
             # On a CPU, XLA would share terms between kernels and hoist them out of loops, and so store each one.
-            # It cannot with a chunk, whose arrays it may as well read where they lie.
+            # It cannot with a chunk.
             fused = tuning().fuses_rows
             arguments = arguments if fused or self.is_chunk else unfused(arguments)
             if differentiable:
