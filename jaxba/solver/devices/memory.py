@@ -1,5 +1,6 @@
-"""Refuses a solve that cannot fit, before it allocates."""
+"""Refuses a solve that cannot fit, before it allocates, and makes room for one that can."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,12 @@ import psutil
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 # With arguments of fewer bytes than this, nothing is checked, since asking the compiler takes 20 ms.
 _LARGE = 2**25
+
+
+def release_freed() -> None:
+    """Returns freed memory to the system. glibc would keep what the compiler's threads used, which is over 500 MB."""
+    if psutil.LINUX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _free_bytes(device: Any) -> float:

@@ -74,7 +74,7 @@ class RowModel:
     def _flatness(self) -> Float[Array, ""]:
         squared = self.residual @ self.row.inform(self.residual)
         whole = jnp.minimum(-4 * jax.grad(jax.grad(self.row.cost))(squared), self.slope / positive(squared))
-        return jnp.where(whole > 0, self.row.flattening * whole, 0)
+        return jnp.where(whole > 0, whole, 0)
 
     def weigh_change(self, x: Float[Array, "m ..."]) -> Float[Array, "m ..."]:
         """M x, for the Hessian.
@@ -85,7 +85,7 @@ class RowModel:
         if self.row.flattening is None:
             return self.weigh(x)
         pull = self.row.inform(self.residual)
-        return self.weigh(x) - jnp.tensordot(pull, self._flatness * (pull @ x), 0)
+        return self.weigh(x) - jnp.tensordot(pull, self.row.flattening * self._flatness * (pull @ x), 0)
 
     def gradient(self) -> Float[Array, "c+e"]:
         return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual))[0]
@@ -94,10 +94,10 @@ class RowModel:
         """The gradient with this model's Jacobian and weight, but the residual at other values."""
         there = self.row.call(self.function, values)
         if self.row.flattening is None:
-            return jax.vjp(self.moved, self.zero)[1](self.weigh(there))[0]
-        return jax.vjp(self.moved, self.zero)[1](self.weigh(self.residual) + self.weigh_change(there - self.residual))[
-            0
-        ]
+            weighted = self.weigh(there)
+        else:
+            weighted = self.weigh(self.residual) + self.weigh_change(there - self.residual)
+        return jax.vjp(self.moved, self.zero)[1](weighted)[0]
 
     def _moved_depth(self, step: Float[Array, "c+e"]) -> Float[Array, "1"]:
         return self.row.call(self.depth, self.moved_values(step))[:1]  # type: ignore[arg-type]

@@ -76,8 +76,8 @@ def adapt_damping(control: Control, method: Method, outcome: Outcome) -> tuple[C
 def flattening(control: Control, cost: Float[Array, ""]) -> Float[Array, ""]:
     """The share of a robust loss's own curvature that the next model has. See `RowModel.weigh_change`.
 
-    That curvature holds only nearby, so the share grows as steps get smaller: from none while they gain a quarter of the
-    cost, through a half at 1%. At its most, a residual on the loss's straight part moves ten times as far as without.
+    That curvature holds only nearby, so the share grows as steps get smaller: from none while they gain a quarter of
+    the cost, through a half at 1%. At most, a residual on a loss's straight part moves ten times as far as without.
     """
     gain = control.predicted / cost
     return jnp.where(gain >= 0, jnp.clip(1 - 1.3 * gain**0.2, 0, 0.9), 0)

@@ -19,7 +19,7 @@ from jax.extend.backend import get_default_device
 
 from jaxba.arrays import Array, is_traced, renewed
 from jaxba.solver.backend.tuning import COMPILER_OPTIONS
-from jaxba.solver.devices.memory import check_fits
+from jaxba.solver.devices.memory import check_fits, release_freed
 from jaxba.solver.programs import disk, keys, traces
 
 # A program takes up to 3,000 of the 65,530 memory mappings that Linux allows a process.
@@ -121,6 +121,7 @@ def _load_or_compile(trace: Tracer, call: Any, device: Any, *other_devices: Any)
         with contextlib.suppress(Exception):  # a program that calls back into Python cannot be stored
             parts = [serialize_executable.serialize(executable) for executable in program.executables]
             disk.write(folder, key, pickle.dumps((parts, results if is_own else None)))
+    release_freed()
     return program
 
 
