@@ -1,5 +1,7 @@
 """Padding, by the solver and by the caller, changes no answer."""
 
+import gc
+
 import jax
 import numpy as np
 import pytest
@@ -86,6 +88,21 @@ def test_a_solve_writes_to_none_of_its_input():
     for x in jax.tree.leaves(scene := jax.tree.map(np.copy, scene)):
         x.flags.writeable = False
     assert jaxba.solve(scene).converged
+
+
+def test_a_solve_frees_its_arrays_without_the_garbage_collector():
+    scene, _ = synthetic.collection(5, 2000)
+    jaxba.solve(scene, max_iterations=1)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        jaxba.solve(scene, max_iterations=1)
+        gc.collect()
+        in_cycles = [type(x) for x in gc.garbage if type(x).__module__.startswith("jaxba")]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert in_cycles == []
 
 
 def test_pad_names_what_it_cannot_do():

@@ -153,7 +153,8 @@ class _Regions:
         """The whole cost, summed over the regions and the priors."""
         unheeded = tuple(dataclasses.replace(x, mask=np.zeros(len(x.data), bool)) for x in scene.local_priors)
         bare = dataclasses.replace(scene, local_priors=unheeded)
-        parts = [self._solve(bare, own, own[self.images], False, max_iterations=0) for own in self.own]
+        results = (self._solve(bare, own, own[self.images], False, max_iterations=0) for own in self.own)
+        parts = [dataclasses.replace(x, solution=scene) for x in results]  # each has a copy of all points
         squared = sum(float(x.rms_error) ** 2 * own[self.images].sum() for x, own in zip(parts, self.own))
         cost = sum(np.float64(x.cost) for x in parts)
         if scene.local_priors:
@@ -161,7 +162,7 @@ class _Regions:
             cost += solve_unaligned(dataclasses.replace(problem, factors=problem.factors[1:]), max_iterations=0).cost
         rms_error = np.sqrt(squared / len(self.images))
         behind = sum(x.behind for x in parts)
-        return dataclasses.replace(parts[0], solution=scene, cost=cost, rms_error=rms_error, behind=behind)
+        return dataclasses.replace(parts[0], cost=cost, rms_error=rms_error, behind=behind)
 
 
 def solve_by_regions(

@@ -223,7 +223,8 @@ def tile(
     def tiled(x: Array) -> Array:
         if layout and 1 < math.prod(x.shape[1:]) <= 9:  # a few gathers are faster than one and a transposition
             columns = xp.unstack(xp.reshape(x, (len(x), -1)), axis=1)
-            return xp.stack([tiled(column) for column in columns]).reshape(*x.shape[1:], *layout.rows.shape)
+            # Calling itself here would make a reference cycle, which keeps the rows in memory after the solve.
+            return xp.stack([take(column, rows) for column in columns]).reshape(*x.shape[1:], *layout.rows.shape)
         x = take(x, rows) if layout else x if factor.grid else x[:, None]
         return xp.moveaxis(x, (0, 1), (-2, -1))
 
