@@ -1,5 +1,6 @@
 """Implicit gradients against finite differences of whole solves. The tests share one program per precision."""
 
+import functools
 import gc
 
 import jax
@@ -50,7 +51,7 @@ def case(loss="cauchy", seed=0, poses=(), cameras=(), **options):
     return inputs, constants
 
 
-def outer(inputs, constants):
+def outer(inputs, constants, method=None, max_iterations=2000):
     """A loss that depends on the gauge, and on every kind of output."""
     fx, fy, cx, cy = inputs["intrinsics"]
     scene = jaxba.Scene.from_observations(
@@ -60,8 +61,8 @@ def outer(inputs, constants):
         mask=constants["mask"],
     )
     loss = jaxba.CustomLoss(any_loss, (inputs["scale"], constants["choice"]))
-    options = {"tolerance": constants["tolerance"], "method": jaxba.LevenbergMarquardt(constants["damping"])}
-    result = jaxba.solve(scene, loss=loss, fixed=constants["fixed"], max_iterations=2000, **options)
+    options = {"tolerance": constants["tolerance"], "method": method or jaxba.LevenbergMarquardt(constants["damping"])}
+    result = jaxba.solve(scene, loss=loss, fixed=constants["fixed"], max_iterations=max_iterations, **options)
     solution, (extrinsics, points) = result.solution, constants["target"]
     value = ((solution.extrinsics - extrinsics) ** 2).sum() + ((solution.points - points) ** 2).mean()
     value += 1e-3 * solution.intrinsics[0, 0] + 1e-4 * result.cost + 0.01 * result.rms_error
@@ -76,10 +77,21 @@ def tight(constants):
     return constants | {"tolerance": np.float64(1e-26)}
 
 
+damped_value = jax.jit(functools.partial(outer, method=jaxba.GaussNewton(1e-7), max_iterations=40))
+
+
+def settled_value(inputs, constants):
+    """A solve ends with so little damping that rounding moves it along the gauge, which leaves too much noise for
+    differences. Some steps at a fixed damping take that out."""
+    solved = jax.device_get(value(inputs, tight(constants))[1].solution)
+    start = {"extrinsics": solved.extrinsics, "intrinsics": solved.calibration, "points": solved.points}
+    return damped_value(inputs | start, tight(constants))[0]
+
+
 def differences(inputs, constants, name, seed=0):
     direction = jax.tree.map(np.zeros_like, inputs) | {name: reference.random_like(inputs[name], seed)}
     h = {"extrinsics": 1e-5, "weights": 1e-4, "points": 1e-2}.get(name, 1e-3)
-    return direction, reference.slope(lambda x: value(x, tight(constants))[0], inputs, direction, h)
+    return direction, reference.slope(lambda x: settled_value(x, constants), inputs, direction, h)
 
 
 def assert_matches_differences(inputs, constants, names):
