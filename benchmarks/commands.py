@@ -45,9 +45,6 @@ def measure(name, scene, folder, program, options):
                 runs[solver].append(process([program, *arguments], OPENBLAS_NUM_THREADS="1"))
         row = {"problem": name, "observations": count, "status": cold["status"]}
         row |= {"first seconds": cold["seconds"], "first bytes an observation": cold["bytes"] / count}
-        if options.regions:
-            parts = process([*command, "--regions", str(options.regions)], JAXBA_CACHE=cache)
-            row |= {f"regions' {key} / whole": parts[key] / cold[key] for key in ("cost", "seconds", "bytes")}
     times = {name: statistics.median(run["seconds"] for run in each) for name, each in runs.items() if each}
     if times:
         row |= {"seconds": times.pop("jaxba"), "bytes an observation": runs["jaxba"][0]["bytes"] / count}
@@ -67,7 +64,6 @@ def main():
     parser.add_argument("files", nargs="*", type=Path, help="BAL files")
     parser.add_argument("--generated", nargs="*", choices=GENERATED, default=[])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--regions", type=int, help="also solve by this many regions")
     parser.add_argument("--no-ceres", action="store_true")
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
     options = parser.parse_args()

@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import time
 import traceback
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -140,23 +141,22 @@ WAYS = {
 }
 
 
-def perform(task, options, compiled, turn):
-    """In a new process. It waits until all of its round have compiled, and then for its turn."""
-    try:
-        try:
-            if task.on_cpu:
-                jax.config.update("jax_platforms", "cpu")
-            TUNINGS[backend_kind()] = dataclasses.replace(TUNINGS[backend_kind()], **task.tuning)
-            job = jobs(options.data, options.shrink)[task.job](**task.options if task.way == "jit" else {})
-            began = time.perf_counter()
-            measure = WAYS[task.way](task, job)
-            facts = {"first_seconds": time.perf_counter() - began, "device": jax.devices()[0].device_kind}
-        finally:
-            compiled.wait()
-        with turn:
-            return [facts | row for row in measure()]
-    except Exception:
-        return [{"error": traceback.format_exc()}]
+_PREPARED = {}
+
+
+def prepare(task, options):
+    """In a process of its own, which keeps what it has compiled for `measure`."""
+    if task.on_cpu:
+        jax.config.update("jax_platforms", "cpu")
+    TUNINGS[backend_kind()] = dataclasses.replace(TUNINGS[backend_kind()], **task.tuning)
+    job = jobs(options.data, options.shrink)[task.job](**task.options if task.way == "jit" else {})
+    began = time.perf_counter()
+    _PREPARED["measure"] = WAYS[task.way](task, job)
+    return {"first_seconds": time.perf_counter() - began, "device": jax.devices()[0].device_kind}
+
+
+def measure():
+    return _PREPARED["measure"]()
 
 
 def checked(task, row, expected):
@@ -173,17 +173,22 @@ def checked(task, row, expected):
 def run(waiting, options):
     context, end, rows, expected = multiprocessing.get_context("spawn"), time.time() + options.seconds, [], {}
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    with context.Manager() as manager:
-        while waiting and time.time() < end:
-            now = waiting[: options.processes]
-            shared = options, manager.Barrier(len(now)), manager.Lock()
-            with context.Pool(len(now)) as pool:
-                started = [pool.apply_async(perform, (task, *shared)) for task in now]
-                for task, outcome in zip(now, started):
-                    outcome.wait(max(end - time.time(), 0))
-                    if outcome.ready():
-                        rows += [checked(task, row, expected) for row in outcome.get()]
-                        waiting.remove(task)
+    while waiting and time.time() < end:
+        # With a pool for each, a process that crashes takes no other with it.
+        pools = [(task, futures.ProcessPoolExecutor(1, context)) for task in waiting[: options.processes]]
+        prepared = [pool.submit(prepare, task, options) for task, pool in pools]
+        futures.wait(prepared, end - time.time())
+        for (task, pool), facts in zip(pools, prepared):
+            try:
+                found = facts.result(0), pool.submit(measure).result(max(end - time.time(), 10))
+                rows += [checked(task, found[0] | row, expected) for row in found[1]]
+            except TimeoutError:
+                continue
+            except Exception:
+                rows.append({"name": task.name, "error": traceback.format_exc()})
+            waiting.remove(task)
+        for process in multiprocessing.active_children():
+            process.kill()
     return {"jax": jax.__version__, "rows": rows, "left_out": [task.name for task in waiting]}
 
 

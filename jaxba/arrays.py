@@ -19,7 +19,7 @@ type Values = dict[str, Array]  # an array for each variable, by name
 type PerAxis = list[Array]  # an array `[n]` for each axis of the eliminated variable
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_ALIGNMENT = 64
+_ALIGNMENT, _LARGE_BYTES = 64, 2**23
 _MANY = 1000  # from here on, NumPy spends more time on the entries of an array than on the call
 
 
@@ -169,14 +169,26 @@ def grown(x: Array, *sizes: int, value: int = 0) -> Array:
         return x
     if namespace(x) is jnp:
         return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape)], constant_values=value)
-    # JAX uses an aligned array where it lies, so zeros that no one reads are never even given memory.
-    size = math.prod(shape) * x.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    padded = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(x.dtype).reshape(shape)
+    padded = _aligned_zeros(shape, x.dtype)  # zeros that no one reads are never even given memory
     if value:
         padded.fill(value)
     padded[tuple(map(slice, x.shape))] = x
     return padded
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def aligned(x: Array) -> Array:
+    """A large host array, at an address where a CPU's program reads it in place. JAX copies any other for each call."""
+    if type(x) is not np.ndarray or x.nbytes < _LARGE_BYTES:
+        return x
+    copy = _aligned_zeros(x.shape, x.dtype)
+    copy[...] = x
+    return copy
 
 
 def _at(operation: str, start: int, size: int, index: Array, values: Array) -> Array:

@@ -29,6 +29,7 @@ from jaxba.solver.result import Control, Result
 
 # A graph is long if crossing it takes more than this many hops, each between two groups that share a point.
 _LONG_HOPS = 8
+_ROWS_TO_TIE = 128  # for each group, in the sample that is searched first
 # The usual first damping would hold back the slow bending of a long graph for many steps.
 _LONG_DAMPING = 1e-10
 # Beyond this many nanoseconds a row to form and factor S, PCG is faster even on a long graph.
@@ -157,6 +158,13 @@ def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None
     return laid_out("dense" if linear_solver == "dense" or (linear_solver == "auto" and may_be_dense) else "pcg")
 
 
+def host_plan(problem: Problem, linear_solver: str, long: bool) -> Plan:
+    """For a `simplified` problem of any size."""
+    if can_be_padded(problem):
+        return standard_plan(problem, linear_solver, long)
+    return analyze(problem, linear_solver, long=long)
+
+
 def padded_layouts(plan: Plan) -> tuple[Layout | None, ...]:
     """For a problem that is padded before its program sees it."""
     assert plan.capacities
@@ -182,7 +190,7 @@ def choose_stages(
     problem: Problem, plan: Plan, options: Options, resume: Result[Values] | None, eager: bool
 ) -> tuple[Settings, ...]:
     """If nothing is traced (`eager`), the next stage. Otherwise all stages that may be needed."""
-    solver = _choose_linear_solver(problem, plan, options.linear_solver)
+    solver = choose_linear_solver(problem, plan, options.linear_solver)
     dtype, widest = _choose_precisions(problem, plan, options, resume, eager)
     implicit = isinstance(options.gradient, Implicit)
     may_widen = implicit and dtype != widest
@@ -211,7 +219,7 @@ def scoring_precision(options: Options, eager: bool) -> str:
     return "float64" if supports_float64() and (eager or options.precision != "float32") else "float32"
 
 
-def _choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolver:
+def choose_linear_solver(problem: Problem, plan: Plan, kind: str) -> LinearSolver:
     if kind == "auto":
         cheap = _dense_is_cheap(problem, 200 if plan.long else 1)
         dense = plan.dense if plan.capacities and (plan.pairs or not plan.long) else cheap
@@ -277,20 +285,29 @@ def _is_long(problem: Problem, factor: Factor) -> bool:
     groups, values = np.asarray(factor.groups), np.asarray(shared.index)
     count = problem.group_count(factor)
     size = len(problem.variables[problem.eliminated])
-    return count > 2 * _LONG_HOPS and _hops(groups, values, count, size) > _LONG_HOPS
+    if count <= 2 * _LONG_HOPS:
+        return False
+    # No path is shorter among some of the points than among all, and a few of them tie most collections together.
+    if (spacing := len(groups) // (_ROWS_TO_TIE * count)) > 3:
+        some = np.flatnonzero(values & ((1 << spacing.bit_length() - 1) - 1) == 0)
+        if some.size and _search(groups[some], values[some], count, size)[0]:
+            return False
+    return not any(_search(groups, values, count, size))
 
 
-def _hops(groups: Int[Array, "rows"], values: Int[Array, "rows"], group_count: int, value_count: int) -> int:
-    """The depth of a breadth-first search from the first group, as far as `_LONG_HOPS` + 1."""
+def _search(
+    groups: Int[Array, "rows"], values: Int[Array, "rows"], group_count: int, value_count: int
+) -> tuple[bool, bool]:
+    """Whether `_LONG_HOPS` + 1 hops from the first group reach all groups, and whether they reach all that they can."""
     reached, seen = np.zeros(group_count, bool), np.zeros(value_count, bool)
     reached.put(groups[0], True, mode="clip")
-    for hops in range(_LONG_HOPS + 1):
+    for _ in range(_LONG_HOPS + 1):
         before = reached.sum()
         seen.put(values.compress(reached.take(groups, mode="clip")), True, mode="clip")
         reached.put(groups.compress(seen.take(values, mode="clip")), True, mode="clip")
         if reached.sum() in (before, group_count):
-            return hops
-    return _LONG_HOPS + 1
+            return bool(reached.all()), True
+    return False, False
 
 
 def row_count(problem: Problem) -> int:

@@ -176,7 +176,7 @@ def solve(
     device: DeviceOption = Device.auto,
     devices: Annotated[int | None, typer.Option(min=1, max=1024, help="Split the points over this many.")] = None,
     regions: Annotated[int | None, typer.Option(min=1, help="Solve this many parts in turn, in less memory.")] = None,
-    sweeps: Annotated[int, typer.Option(min=0, help="With --regions, the most rounds over the seams.")] = 3,
+    sweeps: Annotated[int, typer.Option(min=0, help="With --regions, the most passes over all parts.")] = 20,
     checkpoint_path: Annotated[
         Path | None,
         typer.Option("--checkpoint", metavar="PATH", help="Save here as it goes. Go on from it if it exists."),

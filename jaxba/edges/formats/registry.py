@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
+from jaxba.arrays import aligned
 from jaxba.edges.formats import bal, ply, tum
 from jaxba.edges.formats.bundler import nvm
 from jaxba.edges.formats.bundler import out as bundler
@@ -108,6 +110,7 @@ def load(path: Location, *, repair_information: bool = False) -> Any:
     path = Path(path)
     try:
         model, place, files = _read(path, repair_information)
+        model = jax.tree.map(aligned, model)
     except MemoryError:
         raise FileError(path, "it is too large for the memory that this process may use") from None
     source = Source(path.resolve(), place.resolve(), tuple(file.absolute() for file in files))

@@ -56,11 +56,11 @@ def _in_camera(poses: list[Float[Array, "... 3 4"]], point: Float[Array, "... 3"
     return point
 
 
-def _adjust_calibration(calibration: Float[Array, "4+k"], step: Float[Array, "4+k"]) -> Float[Array, "4+k"]:
+def _adjust_calibration(calibration: Float[Array, "... 4+k"], step: Float[Array, "... 4+k"]) -> Float[Array, "... 4+k"]:
     """Adds the step, but lets a focal length fall by at most a factor of 4, so that it keeps its sign."""
     moved = calibration + step
-    collapses = (np.arange(len(moved)) < 2) & (moved * calibration < calibration**2 / 4)
-    return jnp.where(collapses, calibration / 4, moved)
+    collapses = (np.arange(moved.shape[-1]) < 2) & (moved * calibration < calibration**2 / 4)
+    return namespace(moved).where(collapses, calibration / 4, moved)
 
 
 CALIBRATION = Manifold(_adjust_calibration, magnitude=jnp.abs)

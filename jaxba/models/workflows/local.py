@@ -15,15 +15,13 @@ from jaxba.models.gauge.roles import Role, scene_names
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import as_problem, row_name, solve_unaligned
 from jaxba.models.workflows.diagnostics import counted
+from jaxba.models.workflows.partition import Indices, extracted
 from jaxba.solver.checks import first_fault
 from jaxba.solver.plan import can_be_padded, standard_plan
-from jaxba.solver.problem import Factor, Problem, Slot
+from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.programs.padding import as_list, merged, simplified
 from jaxba.solver.result import Result
 from jaxba.solver.rows import readers
-
-# The indices of a window: of values under a variable's name, and under ("rows", n) and ("groups", n) for factor n.
-Indices = dict[Any, Int[Array, "n"]]
 
 # A window of more images than this may be a long chain, which needs the sparse solver.
 _LONGEST_WINDOW = 100
@@ -85,7 +83,7 @@ class LocalAdjuster:
         needs = _window(problem, poses, moving, names.get(Role.POINT) or names[Role.INVERSE_DEPTH])
         held = {poses: ~moving} | ({} if is_scene else _shared(problem, needs))
         variables = problem.variables | {name: problem.variables[name].holding(x) for name, x in held.items()}
-        local, plan = simplified(_extracted(Problem(variables, problem.factors), needs)), None
+        local, plan = simplified(extracted(Problem(variables, problem.factors), needs)), None
         if options.get("devices") is None and can_be_padded(local):
             long = None if moving.sum() > _LONGEST_WINDOW else False
             plan = standard_plan(local, options.get("linear_solver", "auto"), long, self._rung)
@@ -137,25 +135,3 @@ def _shared(problem: Problem, needs: Indices) -> dict[str, Bool[Array, "n"]]:
         name for name, v in problem.variables.items() if v.role is not Role.CAMERA and not (v.role and v.eliminate)
     )
     return _read_by(problem, outside, *names)
-
-
-def _extracted(problem: Problem, needs: Indices) -> Problem:
-    def renumbered(index: Array, key: Any, count: int) -> Array:
-        numbers = np.zeros(count, np.int32)
-        numbers[needs[key]] = np.arange(len(needs[key]))
-        # An index that is out of range stays so, to be refused.
-        return np.where((index >= 0) & (index < count), numbers.take(index, mode="clip"), -1).astype(np.int32)
-
-    factors = []
-    for number, factor in enumerate(problem.factors):
-        rows, slots = needs["rows", number], []
-        per_row = jax.tree.map(lambda x, rows=rows: x.take(rows, 0), factor.per_row)
-        per_row["mask"] = None  # all rows of a window are active
-        if factor.groups is not None:
-            per_row["groups"] = renumbered(per_row["groups"], ("groups", number), problem.group_count(factor))
-        for x in readers(problem, factor):
-            entries = rows if x.groups is None else needs["groups", number]
-            slots.append(Slot(x.name, renumbered(x.index[entries], x.name, x.size)))
-        factors.append(dataclasses.replace(factor, slots=tuple(slots), **per_row))
-    variables = {name: jax.tree.map(lambda x, name=name: x[needs[name]], v) for name, v in problem.variables.items()}
-    return Problem(variables, tuple(factors))

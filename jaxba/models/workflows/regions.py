@@ -1,188 +1,109 @@
-"""Solves a scene that does not fit at once: each region alone, a pose graph to join them, then the seams."""
+"""Solves a scene that does not fit at once, with one region of its points on the device at a time.
+
+The cameras take the Levenberg-Marquardt step of the whole problem, whose reduced system is a sum over the regions. With
+them held, each region's points are then a problem of their own, which `solve` minimises.
+"""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
-from jaxba.arrays import Array, is_traced, positive
+from jaxba.arrays import Array, Values, is_traced
 from jaxba.geometry import se3
-from jaxba.geometry.groups import GROUPS
-from jaxba.geometry.losses import Cauchy
-from jaxba.geometry.similarity import Similarity
+from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.alignment import in_frame_of_priors
 from jaxba.models.fixed import Fixed
-from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.gauge.parts import observers
 from jaxba.models.scene.scene import Scene
-from jaxba.models.solve import solve, solve_unaligned
-from jaxba.models.workflows.diagnostics import counted
-from jaxba.models.workflows.local import LocalAdjuster
-from jaxba.models.workflows.partition import partition
+from jaxba.models.solve import solve_unaligned
+from jaxba.models.workflows.partition import regions_of, sample_of, with_points
+from jaxba.solver.checks import first_fault
+from jaxba.solver.derivatives.reduced import ReducedSystem, Totals
+from jaxba.solver.devices.memory import release_freed
+from jaxba.solver.factors.tiles import offsets
+from jaxba.solver.problem import Problem
+from jaxba.solver.programs.padding import as_list
 from jaxba.solver.result import History, Result, Status
 
-_SIM3 = GROUPS["sim3"]
-# An image ties regions together if they have all placed this many of its points.
-_FEWEST_SHARED = 10
-
-
-class _Region(NamedTuple):
-    """A region's solution, in a frame of its own."""
-
-    poses: Float[Array, "frames 3 4"]
-    image_poses: Float[Array, "images 3 4"]
-    calibration: Float[Array, "cameras 4+k"]
-    point_index: Int[Array, "placed"]  # ascending
-    points: Float[Array, "placed 3"]
-    views: Int[Array, "placed"]
+# Up to this damping, a small step means that the minimum is near. Beyond the second, no step is going to help.
+_SLIGHT_DAMPING, _MOST_DAMPING = 1e-6, 1e3
 
 
 class _Regions:
-    def __init__(self, scene: Scene, count: int, fixed: Fixed, options: dict[str, Any]) -> None:
-        self.start, self.fixed = scene, fixed.replace(rigs=True)
-        self.kept = counted(scene)
-        self.images, self.points = (index[self.kept] for index in scene.observation_indices())
-        self.own, self.grown = partition(self.images, self.points, len(scene.camera_index), count)
-        self.frame_of = scene.frame_index
-        self.adjuster = LocalAdjuster(**options)
-        cameras = np.arange(len(np.atleast_2d(scene.calibration)))
-        self.shared_cameras = [np.isin(cameras, scene.camera_index[self.own.any(0) & ~x]) for x in self.grown]
+    def __init__(self, problem: Problem, count: int, loss: Loss, options: dict[str, Any]) -> None:
+        self.problem, self.loss, self.options = problem, loss, options | {"loss": loss, "linear_solver": "pcg"}
+        self.spans = regions_of(problem, count)
+        self.of_points = Problem(problem.variables, tuple(filter(problem.eliminated_slot, problem.factors)))
 
-    def _solve(self, scene: Scene, members: Array, rows: Array, held_cameras: Array, **more: Any) -> Result[Scene]:
-        mask = self.kept.copy()
-        mask[self.kept] = rows
-        cameras = np.zeros(len(np.atleast_2d(scene.calibration)), bool) | held_cameras | self.fixed.intrinsics
-        fixed = self.fixed.replace(intrinsics=self.fixed.intrinsics is True or cameras)
-        result = self.adjuster.solve(dataclasses.replace(scene, mask=mask), np.flatnonzero(members), fixed, **more)
-        return dataclasses.replace(result, solution=dataclasses.replace(result.solution, mask=self.start.mask))
+    def _region(self, problem: Problem, values: Values, span: slice) -> Problem:
+        release_freed()
+        chosen = np.zeros(len(values["points"]), bool)
+        chosen[span] = True
+        return with_points(problem.with_values(values), chosen)
 
-    def alone(self, members: Bool[Array, "images"]) -> _Region:
-        rows = members[self.images]
-        views = np.bincount(self.points[rows], minlength=len(self.start.local_points))
-        solved = self._solve(self.start, members, rows & (views > 1)[self.points], False).solution
-        placed, poses = np.flatnonzero(views > 1), solved.local_extrinsics
-        image_poses = solved.rig.image_poses(poses) if solved.rig else poses
-        calibration = np.atleast_2d(solved.calibration)
-        return _Region(poses, image_poses, calibration, placed, solved.local_points[placed], views[placed])
+    def system(self, values: Values) -> ReducedSystem:
+        """The first region has the priors that read no point."""
+        parts = (partial(self._region, self.of_points if x.start else self.problem, values, x) for x in self.spans)
+        return ReducedSystem(parts, self.loss)
 
-    def held(self, regions: list[_Region]) -> Bool[Array, "regions"]:
-        """The regions that a fixed value or a prior holds in the caller's frame."""
-        counts = {"poses": len(self.frame_of), "points": len(self.start.local_points)}
-        held = {name: np.zeros(count, bool) | getattr(self.fixed, name) for name, count in counts.items()}
-        held["poses"] = np.isin(self.frame_of, self.frame_of[held["poses"]]) | self.fixed.rotations
-        for prior in (prior for prior in self.start.local_priors if prior.variable in held):
-            held[prior.variable].put(prior.indices[0][slice(None) if prior.mask is None else prior.mask], True)
-        return (self.grown & held["poses"]).any(1) | [held["points"][x.point_index].any() for x in regions]
+    def swept(self, values: Values, cameras: Values) -> tuple[Values, bool]:
+        """With the cameras replaced and the points solved for them, and whether those solves all ended in time."""
+        points, finished = np.empty_like(values["points"]), True
+        for span in self.spans:
+            region = self._region(self.of_points, values, span)
+            region = region.with_values(cameras | {"points": _carried(region, cameras["poses"])})
+            held = {name: dataclasses.replace(region.variables[name], axes=(), fixed=None) for name in cameras}
+            result = solve_unaligned(Problem(region.variables | held, region.factors), **self.options)
+            points[span] = result.solution.values["points"]
+            finished &= result.status != Status.MAX_ITERATIONS
+        return cameras | {"points": points}, finished
 
-    def similarities(self, regions: list[_Region], held: Bool[Array, "regions"]) -> Float[Array, "regions 3 4"]:
-        """World from region. A shared image is one more node, whose scale is the distance of the points it sees."""
-        edges, measured, weights = [], [], []
-        shared = np.flatnonzero(self.grown.sum(0) > 1)
-        order = np.argsort(self.images, kind="stable")
-        spans = zip(*(np.searchsorted(self.images[order], shared, side) for side in ("left", "right")))
-        poses = [_SIM3.identity()] * len(regions)
-        for image, (first, last) in zip(shared, spans):
-            seen, holders = self.points[order[first:last]], np.flatnonzero(self.grown[:, image])
-            for region in (regions[i] for i in holders):
-                seen = seen[region.point_index.searchsorted(seen, "right") > region.point_index.searchsorted(seen)]
-            if len(seen) < _FEWEST_SHARED:
-                continue
-            for i in holders:
-                pose = se3.inverse(regions[i].image_poses[image])
-                rays = regions[i].points[regions[i].point_index.searchsorted(seen)] - pose[:, 3]
-                measured.append(_SIM3.join(pose[:, :3], pose[:, 3], np.median(np.linalg.norm(rays, axis=1))))
-                edges.append((i, len(poses)))
-                weights.append(len(seen))
-            poses.append(measured[-1])
-        if not edges:
-            return np.array(poses)
-        fixed = np.pad(held, (0, len(poses) - len(regions)))
-        arrays = np.array(poses), np.array(edges), np.array(measured, float)
-        graph = PoseGraph.from_edges(*arrays, group="Sim3", weights=np.array(weights, float), fixed=fixed)
-        return solve(graph, loss=Cauchy(0.05)).solution.poses[: len(regions)]
 
-    def joined(self, regions: list[_Region]) -> Scene:
-        """Each image comes from its own region, and each point from the one that sees it most."""
-        scene, held = self.start, self.held(regions)
-        poses, points = scene.local_extrinsics.copy(), scene.local_points.copy()
-        views = np.zeros(len(points))
-        given = np.atleast_2d(scene.calibration)
-        sizes = np.bincount(self.images, minlength=len(self.frame_of))
-        change, use = np.zeros(given.shape), np.zeros(len(given))
-        for region, world_from_region, own, is_held in zip(regions, self.similarities(regions, held), self.own, held):
-            frames, better = self.frame_of[own], region.views > views[region.point_index]
-            moved_poses, moved_points = region.poses[frames], region.points[better]
-            if not is_held:
-                rotation, shift, scale = _SIM3.split(world_from_region[None])
-                similarity = Similarity(scale, rotation, shift)
-                moved_poses, moved_points = similarity.move_poses(moved_poses), similarity.move_points(moved_points)
-            poses[frames], points[region.point_index[better]] = moved_poses, moved_points
-            views[region.point_index[better]] = region.views[better]
-            share = np.bincount(scene.camera_index[own], sizes[own], len(given))
-            change, use = change + share[:, None] * np.nan_to_num(region.calibration - given), use + share
-        calibration = (given + change / positive(use)[:, None]).astype(given.dtype).reshape(scene.calibration.shape)
-        joined = dataclasses.replace(scene, local_extrinsics=poses, local_points=points, calibration=calibration)
-        # A point that its region saw from nearly one place may have run off, and is better where it started.
-        errors = map(self._point_errors, (joined, dataclasses.replace(joined, local_points=scene.local_points)))
-        worse = ~(next(errors) <= next(errors))
-        points[worse] = scene.local_points[worse]
-        return joined
+def _carried(region: Problem, poses: Float[Array, "frames 3 4"]) -> Float[Array, "points 3"]:
+    """Each point moves with a pose that sees it, so that a long step leaves none behind."""
+    points = region.variables["points"]
+    carriers = observers(region, "points", "poses", np.arange(len(poses), dtype=np.int32))
+    with np.errstate(all="ignore"):  # what is unobserved may hold anything
+        moves = se3.compose(se3.inverse(poses.astype(float)), region.values["poses"].astype(float))
+        moved = se3.apply(moves[carriers], points.values).astype(points.values.dtype)
+    return points.choose(points.unfixed() & (carriers >= 0)[:, None], moved, points.values)
 
-    def _point_errors(self, scene: Scene) -> Float[Array, "points"]:
-        with np.errstate(all="ignore"):
-            errors = np.where(scene.depths() > 0, np.linalg.norm(scene.residuals(), axis=-1), 1e9)
-        return np.bincount(self.points, errors[self.kept], len(scene.local_points))
 
-    def swept(self, scene: Scene) -> tuple[Scene, bool]:
-        """Local BA of each region in turn, against all observations of its points, and whether all converged."""
-        converged = True
-        for members, shared in zip(self.grown, self.shared_cameras):
-            result = self._solve(scene, members, True, shared)
-            scene, converged = result.solution, converged and bool(result.converged)
-        return scene, converged
-
-    def frees_all(self, fixed: Fixed) -> bool:
-        """Whether the sweeps move all that `solve` would."""
-        variables = self.start.to_problem(fixed).variables
-        always_held = np.all(self.shared_cameras, 0) & np.asarray(variables["cameras"].unfixed()).any(1)
-        return not always_held.any() and not ("rigs" in variables and variables["rigs"].unfixed().any())
-
-    def evaluated(self, scene: Scene) -> Result[Scene]:
-        """The whole cost, summed over the regions and the priors."""
-        unheeded = tuple(dataclasses.replace(x, mask=np.zeros(len(x.data), bool)) for x in scene.local_priors)
-        bare = dataclasses.replace(scene, local_priors=unheeded)
-        results = (self._solve(bare, own, own[self.images], False, max_iterations=0) for own in self.own)
-        parts = [dataclasses.replace(x, solution=scene) for x in results]  # each has a copy of all points
-        squared = sum(float(x.rms_error) ** 2 * own[self.images].sum() for x, own in zip(parts, self.own))
-        cost = sum(np.float64(x.cost) for x in parts)
-        if scene.local_priors:
-            problem = scene.to_problem()
-            cost += solve_unaligned(dataclasses.replace(problem, factors=problem.factors[1:]), max_iterations=0).cost
-        rms_error = np.sqrt(squared / len(self.images))
-        behind = sum(x.behind for x in parts)
-        return dataclasses.replace(parts[0], cost=cost, rms_error=rms_error, behind=behind)
+def _stepped(problem: Problem, values: Values, reduced: Float[Array, "reduced"]) -> Values:
+    """All but the points."""
+    moved = {name: x for name, x in values.items() if name != "points"}
+    for name, start in offsets(problem.variables)[0].items():
+        if (variable := problem.variables[name]).width:
+            step = reduced[start : start + len(variable) * variable.width].reshape(len(variable), -1)
+            with np.errstate(all="ignore"):  # what is unobserved may hold anything
+                new = variable.manifold.retract(values[name], variable.spread_axes(step))
+            moved[name] = variable.choose(step != 0, new.astype(values[name].dtype), values[name])
+    return moved
 
 
 def solve_by_regions(
     scene: Scene,
     regions: int,
     *,
-    sweeps: int = 3,
+    sweeps: int = 20,
     fixed: Fixed | None = None,
+    loss: Loss | None = None,
     tolerance: float = 1e-6,
     progress: Callable[[Result[Scene]], None] | None = None,
     **options: Any,
 ) -> Result[Scene]:
-    """Approaches the result of `solve` with only a part of the scene on the device at a time. It runs outside `jit`.
+    """Reaches the result of `solve` with only a part of the scene on the device at a time. It runs outside `jit`.
 
-    Rigs are held, and a camera that several regions share gets the mean of their estimates. The first iteration of
-    the result is the joined regions, and each later one a sweep. It stops once a sweep gains under `tolerance`.
+    The first iteration of the result solves a sample of the points, and each later one is a sweep over all of them.
 
     Args:
-        regions: How many. Each is solved with its neighbouring images, and then with all views of its points.
-        sweeps: The most rounds of local BA over the seams.
+        regions: Into how many parts the points and their observations are cut. Every part has all cameras.
+        sweeps: The most sweeps. It stops sooner once another can change the cost by no more than `tolerance` of it.
         progress: Gets the result so far after each iteration.
         **options: As for `solve`, but for `plan` and `resume`. `max_iterations` holds for each region.
     """
@@ -190,32 +111,66 @@ def solve_by_regions(
         raise TypeError("solve_by_regions takes a Scene, outside jit")
     if not isinstance(regions, int | np.integer) or not isinstance(fixed, Fixed | None):
         raise TypeError("regions must be a whole number, and fixed a jaxba.Fixed")
-    fixed = fixed or Fixed()
-    scene = jax.device_get(scene)
-    scene = in_frame_of_priors(scene, scene.to_problem(fixed))
-    parts = _Regions(scene, regions, fixed, options | {"tolerance": max(tolerance, 1e-4)})
-    states = [parts.evaluated(scene)]
-    for sweep in range(max(sweeps, 0) + 1):
-        if sweep:
-            moved, settled = parts.swept(states[-1].solution)
+    scene, fixed, loss = *jax.device_get((scene, fixed)), loss or Squared()
+    scene = in_frame_of_priors(scene, scene.to_problem(fixed)) if scene.local_priors else scene
+    given = scene.to_problem(fixed)
+    problem = Problem(given.variables, tuple(as_list(given, factor) for factor in given.factors))
+    parts = _Regions(problem, regions, loss, options | {"tolerance": tolerance})
+
+    def sample(values: Values) -> Problem:
+        release_freed()
+        return sample_of(problem.with_values(values), 1 / regions)
+
+    try:
+        rough = solve_unaligned(sample(problem.values), loss=loss, tolerance=max(tolerance, 1e-4), **options)
+        cameras = {name: x for name, x in rough.solution.values.items() if name != "points"}
+        rough = dataclasses.replace(rough, solution=scene)
+        trial, finished = parts.swept(problem.values, cameras)
+    except ValueError as error:  # which names items by their places in a part
+        raise ValueError(first_fault(given, "observation") or str(error)) from None
+    values, totals, settled = problem.values, [parts.system(problem.values).totals], False
+    long = bool(rough.control.ill_conditioned)
+    least = 1e-11 if long else 1e-7  # PCG takes far longer with less, which only a long graph needs
+    dampings, predicted = [least], 0.0
+
+    def so_far(status: Status) -> Result[Scene]:
+        return _result(dataclasses.replace(rough, solution=scene.with_values(values)), totals, dampings, status)
+
+    while True:
+        system = parts.system(trial)
+        if (gain := totals[-1].cost - system.totals.cost) > 0:
+            values = trial
         else:
-            solved = [parts.alone(members) for members in parts.grown]
-            moved, settled = parts.joined(solved), False
-        candidate = parts.evaluated(moved)
-        settled &= states[-1].cost - candidate.cost <= tolerance * candidate.cost
-        states.append(candidate if candidate.cost < states[-1].cost else states[-1])
-        costs = np.array([state.cost for state in states])
-        result = dataclasses.replace(
-            states[-1],
-            initial_cost=states[0].cost,
-            initial_rms_error=states[0].rms_error,
-            iterations=np.int32(sweep + 1),
-            status_code=np.int32(Status.CONVERGED if settled and parts.frees_all(fixed) else Status.MAX_ITERATIONS),
-            history=History(costs, np.zeros_like(costs), np.zeros(len(costs), np.int32)),
-        )
-        states[-2] = dataclasses.replace(states[-2], solution=scene)  # frees its arrays
+            del system, trial
+            system = parts.system(values)
+        if gain >= -tolerance * totals[-1].cost:
+            settled = finished  # the points have nothing more to gain
+        factor = 1 if not predicted else 0.03 if gain > 0.75 * predicted else 1 if gain > 0.25 * predicted else 30
+        totals.append(system.totals)
+        dampings.append(max(factor * dampings[-1], least))
         if progress:
-            progress(result)
-        if settled:
-            break
-    return result
+            progress(so_far(Status.MAX_ITERATIONS))
+        if len(totals) > sweeps + 1:
+            return so_far(Status.MAX_ITERATIONS)
+        if dampings[-1] > _MOST_DAMPING:
+            return so_far(Status.STALLED)
+        step, predicted = system.step(dampings[-1], partial(sample, values), options.get("linear_solver", "auto"), long)
+        if settled and predicted * max(1, dampings[-1] / _SLIGHT_DAMPING) <= tolerance * totals[-1].cost:
+            return so_far(Status.CONVERGED)
+        del system
+        trial, finished = parts.swept(values, _stepped(problem, values, step))
+
+
+def _result(like: Result[Scene], totals: list[Totals], dampings: list[float], status: Status) -> Result[Scene]:
+    first, last = totals[0], totals[-1]
+    return dataclasses.replace(
+        like,
+        cost=last.cost,
+        initial_cost=first.cost,
+        rms_error=np.sqrt(last.squared_error / last.rows),
+        initial_rms_error=np.sqrt(first.squared_error / first.rows),
+        behind=np.int32(last.behind),
+        iterations=np.int32(len(totals) - 1),
+        status_code=np.int32(status),
+        history=History(np.array([x.cost for x in totals]), np.array(dampings), np.zeros(len(totals), np.int32)),
+    )

@@ -45,11 +45,15 @@ def gathered(table: Float[Array, "n k"], index: Int[Array, "*rows"]) -> list[Flo
     return [take(column, index) for column in jnp.unstack(table, axis=1)]
 
 
+def stacked(columns: Sequence[Array], axis: int) -> Array:
+    """A GPU stores them first. Each thread of a scatter or a gather would compute a whole row for its one number."""
+    return jnp.stack(_stored(list(columns)) if tuning().fuses_rows and len(columns) > 1 else columns, axis)
+
+
 def side_by_side(columns: Sequence[Array]) -> list[Array]:
     """Stacks arrays for a scatter: all in one for a GPU, and by fours, which is one instruction, for a CPU."""
     if tuning().fuses_rows:
-        # Stored first, or each thread of the scatter would compute a whole row for the one number that it adds.
-        return [jnp.stack(_stored(list(columns)) if len(columns) > 1 else columns, -1)]
+        return [stacked(columns, -1)]
     fours = (columns[start : start + 4] for start in range(0, len(columns), 4))
     return [jnp.stack([*four, *[jnp.zeros_like(four[0])] * (len(four) == 3)], -1) for four in fours]
 

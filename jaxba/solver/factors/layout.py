@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import IN_BOUNDS, Array, has_x64, is_traced, namespace, pytree, static, take
+from jaxba.arrays import IN_BOUNDS, Array, aligned, has_x64, is_traced, namespace, pytree, static, take
 from jaxba.solver.backend.fusion import gathered, side_by_side, together, unfused
 from jaxba.solver.backend.tuning import tuning
 
@@ -61,7 +61,7 @@ def arrange(groups: Int[Array, "rows"], group_count: int, size: int | None = Non
     first, tile_groups = first[by_row], tile_groups[by_row]
     places = first.astype(np.int32)[:, None] + xp.arange(size, dtype=np.int32)
     rows = xp.where(places < bounds[tile_groups + 1][:, None], order.take(places, mode="clip"), -1)
-    return Layout(rows, tile_groups.astype(np.int32))
+    return Layout(aligned(rows), tile_groups.astype(np.int32))
 
 
 @pytree

@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from jaxba.arrays import IN_BOUNDS, Array, PerAxis, add_at, pytree, take
-from jaxba.solver.backend.fusion import tile_sums, together
+from jaxba.solver.backend.fusion import stacked, tile_sums, together
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.linearized import LinearizedFactor, PerGroup, PerValue, Sums, Terms, lower_triangle
 from jaxba.solver.factors.row_model import RowModel, upper_root
@@ -138,7 +138,7 @@ class RecomputedFactor(LinearizedFactor):
 
     def coupling(self, root: PerValue | None, axis: int) -> Float[Array, "..."]:
         if self.factor.chunks is None or self.differentiable:
-            return jnp.stack(self._map(RowModel.coupling, root), axis)
+            return stacked(self._map(RowModel.coupling, root), axis)
 
         def store(number: Array, whole: Array) -> Array:
             part = jnp.stack(self._chunk(number)._map(RowModel.coupling, root), axis)
