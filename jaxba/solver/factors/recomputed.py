@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float, Int
 
 from jaxba.arrays import IN_BOUNDS, Array, PerAxis, add_at, pytree, take
-from jaxba.solver.backend.fusion import stacked, tile_sums, together
+from jaxba.solver.backend.fusion import stacked, tile_sums, together, unfused
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.linearized import LinearizedFactor, PerGroup, PerValue, Sums, Terms, lower_triangle
 from jaxba.solver.factors.row_model import RowModel, upper_root
@@ -94,6 +94,8 @@ class RecomputedFactor(LinearizedFactor):
 
     def _chunk(self, number: Int[Array, ""]) -> Self:
         values = jax.tree.map(lambda x: self.factor.cut(x, number), self.values)
+        if self.factor.valid.shape[1] == 1:  # a kernel that slices along the axis that it runs over is not vectorised
+            values = unfused(values)
         return dataclasses.replace(self, factor=self.factor.chunk_at(number), values=values)
 
     def sum(self, method: Callable[..., Array], *arguments: Any, eliminated: int) -> Sums:

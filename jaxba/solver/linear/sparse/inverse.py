@@ -29,9 +29,16 @@ def _add(
     """`pieces` are the ranges along c of a group's p nodes. Pieces of one width are scattered together."""
     widths = [piece.stop - piece.start for piece in pieces]
     kinds = [[i for i, other in enumerate(widths) if other == width] for width in sorted(set(widths) - {0})]
+
+    def cut(x: Array, kind: list[int], axis: int) -> Array:
+        """The axis of c becomes one of the pieces and one within them."""
+        if kind[-1] - kind[0] >= len(kind):
+            return jnp.concatenate([cut(x, [i], axis) for i in kind], axis)
+        x = lax.slice_in_dim(x, pieces[kind[0]].start, pieces[kind[-1]].stop, axis=axis)
+        return x.reshape(*x.shape[:axis], len(kind), -1, *x.shape[axis + 1 :])
+
     for a, b in itertools.product(kinds, repeat=2):
-        rows = jnp.stack([products[:, :, pieces[i]] for i in a], 2)
-        entries = jnp.stack([rows[..., pieces[i]] for i in b], 5).transpose(0, 1, 2, 4, 5, 3, 6)
+        entries = cut(cut(products, b, 4), a, 2).transpose(0, 1, 2, 4, 5, 3, 6)
         blocks = add_blocks(blocks, targets[:, :, np.array(a)][..., np.array(b)], entries)
     return blocks
 

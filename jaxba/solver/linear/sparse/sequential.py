@@ -54,7 +54,8 @@ class Tiles:
         return self.nodes.shape[1]
 
     def _read(self, blocks: Blocks, tile: Array) -> Float[Array, "p*d p*d"]:
-        found = lax.dynamic_slice_in_dim(blocks, _at(self.first_blocks, tile), self.p**2, allow_negative_indices=False)
+        flat = blocks.reshape(len(blocks), -1)  # longer rows are copied faster
+        found = lax.dynamic_slice_in_dim(flat, _at(self.first_blocks, tile), self.p**2, allow_negative_indices=False)
         return found.reshape(self.p * blocks.shape[1], -1)
 
     def _product(self, a: Array, b: Array) -> Array:
