@@ -38,6 +38,7 @@ from jaxba.solver.factors.layout import Layout
 from jaxba.solver.factors.tiles import TiledFactor, TiledProblem, tile
 from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
+from jaxba.solver.manifolds import Gauge
 from jaxba.solver.options import Implicit, Unrolled
 from jaxba.solver.plan import layout_of, wide_size
 from jaxba.solver.problem import Factor, Problem, Slot, projected
@@ -62,6 +63,7 @@ class CleanProblem:
     sound: Bool[Array, ""]  # the input needed no repair
     redundant: dict[str, Bool[Array, "n dof"]] | None = None  # axes that derivatives and covariances hold still
     capacities: Capacities | None = None  # that `tiled` fills
+    gauge: Gauge | None = None
     _tiles: dict[Factor, TiledFactor] = dataclasses.field(default_factory=dict)  # which copies of this problem share
 
     @classmethod
@@ -123,7 +125,7 @@ class CleanProblem:
         number = next((i for i, factor in enumerate(problem.factors) if factor.initializer), None)
         alone = None if number is None else stop_gradient(Problem(variables, (filled(number),)))
         redundant = self.redundant and {name: grown(x, len(variables[name])) for name, x in self.redundant.items()}
-        return TiledProblem(variables, factors, self.sound, redundant, alone, number or 0)
+        return TiledProblem(variables, factors, self.sound, redundant, alone, number or 0, gauge=self.gauge)
 
 
 def _in_range(problem: Problem, factor: Factor) -> Factor:
@@ -184,7 +186,7 @@ class Job:
             solution[name] = where(result.usable, value, stop_gradient(variable.values))
         # Without `unfused`, XLA may skip the conversion to float32 and back, and measure values that are not returned.
         solution = unfused(padded_values(solution, self.capacities) if self.capacities else solution)
-        tiled = dataclasses.replace(clean, problem=clean.problem.with_values(start), redundant=None).tiled()
+        tiled = dataclasses.replace(clean, problem=clean.problem.with_values(start), redundant=None, gauge=None).tiled()
         precision, guarded = np.result_type(self._dtype, self.scoring_precision).name, self.stages[0].guarded
         result = dataclasses.replace(result, solution=solution)
         result = run_for_host(rescored, tiled, result, precision=precision, guarded=guarded)

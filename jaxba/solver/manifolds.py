@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax.numpy as jnp
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxba.arrays import Array, PerAxis, Values, namespace, where
 from jaxba.geometry import se3, so3
@@ -85,6 +85,17 @@ class Anchors(Protocol):
         self, variables: Any, values: Values, steps: Values, response: PerAxis, shared: Array, spacing: Spacing
     ) -> Values:
         """The moved values and anchors, given the values' `response` to the `linear_part`."""
+
+
+class Gauge(Protocol):
+    """The steps that change no residual, as far as they move one variable. It is a pytree."""
+
+    @property
+    def variable(self) -> str: ...
+
+    def canceller(self, values: Array, redundant: Bool[Array, "n dof"]) -> Callable[[Array], Array]:
+        """The linear map that adds to steps `[n, dof]` whichever such step takes their redundant axes to zero."""
+        ...
 
 
 def _turn(rotation: Float[Array, "3 3"], step: Float[Array, "3"]) -> Float[Array, "3 3"]:

@@ -4,7 +4,7 @@ An infinitesimal similarity has seven numbers: a shift, a turn about the origin,
 and each residual that depends on the frame gives one linear condition on them, and the freedom is the null space.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, max_at, namespace, outer, positive, pytree, repeat, stop_gradient, where
+from jaxba.arrays import Array, max_at, namespace, outer, positive, pytree, repeat, static, stop_gradient, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.parts import Parts, largest_read
 from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
+from jaxba.solver.backend.fusion import unfused
 from jaxba.solver.backend.inverses import invert_small
 from jaxba.solver.problem import Factor, Problem
 from jaxba.solver.rows import Row, for_each_row, readers
@@ -85,18 +86,23 @@ def _row_cameras(problem: Problem, factor: Factor, parts: Parts) -> Int[Array, "
     return largest_read(problem, factor, tables if any(x.variable in tables for x in factor.slots) else parts.cameras)
 
 
+def _motions(values: Array, is_camera: bool, length: Float[Array, ""]) -> tuple[Array, Float[Array, "n dof 1"]]:
+    """How a small similarity moves each axis of a step, `[n, dof, 7]`, in the units that are given beside it."""
+    xp, places = namespace(values, length), (se3.center(values) if is_camera else values)[:, None]
+    axes = values[..., :3] if is_camera else xp.broadcast_to(np.eye(3, dtype=values.dtype), (len(values), 3, 3))
+    rows = xp.concatenate([length * axes, xp.cross(places, axes), (places * axes).sum(2, keepdims=True)], 2)
+    units = xp.broadcast_to(length + abs(stop_gradient(places)).sum(2, keepdims=True), (len(values), 3, 1))
+    if not is_camera:
+        return rows / units, units
+    turns = xp.pad(axes, ((0, 0), (0, 0), (3, 1)))
+    return xp.concatenate([turns, rows / units], 1), xp.concatenate([xp.ones_like(units), units], 1)
+
+
 def _fixed_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
-    xp = namespace(problem)
     for name, variable in problem.variables.items():
-        if variable.role not in (Role.CAMERA, Role.POINT) or (variable.fixed is None and variable.axes is None):
-            continue
-        values, is_camera = variable.values, variable.role is Role.CAMERA
-        places = (se3.center(values) if is_camera else values)[:, None]
-        axes = values[..., :3] if is_camera else xp.broadcast_to(np.eye(3, dtype=values.dtype), (len(values), 3, 3))
-        rows = xp.concatenate([length * axes, xp.cross(places, axes), (places * axes).sum(2, keepdims=True)], 2)
-        rows /= length + abs(stop_gradient(places)).sum(2, keepdims=True)
-        rows = xp.concatenate([xp.pad(axes, ((0, 0), (0, 0), (3, 1))), rows], 1) if is_camera else rows
-        yield parts.cameras[name], where(variable.held(), rows, 0)
+        if variable.role in (Role.CAMERA, Role.POINT) and (variable.fixed is not None or variable.axes is not None):
+            rows = _motions(variable.values, variable.role is Role.CAMERA, length)[0]
+            yield parts.cameras[name], where(variable.held(), rows, 0)
 
 
 def _lengths(problem: Problem, parts: Parts) -> Iterator[tuple[Int[Array, "*n"], Bool[Array, "*n"]]]:
@@ -174,3 +180,34 @@ def redundant_axes(parts: Parts, poses: Float[Array, "cameras 3 4"], free: Freed
     candidates = xp.where((levers == longest) & (longest > 0), places, -1).max(1)
     scales = places == parts.to_cameras(max_at(count, parts.labels, candidates))[:, None]
     return xp.concatenate([nearest_axes(free.turn), shifts | scales], 1)
+
+
+@pytree
+class Regauging:
+    """The solver's `Gauge`, for cameras."""
+
+    parts: Parts
+    free: Freedom
+    length: Float[Array, ""]
+    variable: str = static()
+
+    def canceller(
+        self, poses: Float[Array, "cameras 3 4"], redundant: Bool[Array, "cameras 6"]
+    ) -> Callable[..., Array]:
+        parts, free, (rows, units) = self.parts, self.free, _motions(poses, True, self.length)
+        shifts, turns, growth = jnp.split(rows, [3, 6], 2)
+        others = jnp.concatenate([turns, growth], 2)
+        if free.compensation is not None:
+            others += so3.multiply(shifts, parts.to_cameras(free.compensation / self.length))
+        shift, turn, scale = map(parts.to_cameras, (free.shift, free.turn, free.scale))
+        allowed = so3.multiply(shifts, shift), so3.multiply(others[..., :3], turn), where(scale, others[..., 3:], 0)
+        rows = jnp.concatenate(allowed, 2)
+        held = where(redundant, rows, 0)
+        ridge = 10 * jnp.finfo(np.float32).eps * np.eye(7, dtype=rows.dtype)[None]
+        weights = so3.multiply(held / units, parts.to_cameras(invert_small(parts.total(outer(held).sum(1)) + ridge)))
+        moves, weights = unfused((rows * units, weights))
+
+        def cancel(steps: Float[Array, "cameras 6"]) -> Float[Array, "cameras 6"]:
+            return steps - so3.apply(moves, parts.to_cameras(parts.total(so3.apply(weights.mT, steps))))
+
+        return cancel

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, Values, namespace, positive, stop_gradient, take, where
+from jaxba.arrays import Array, Values, is_traced, namespace, positive, stop_gradient, take, where
 from jaxba.geometry import se3
 from jaxba.models.gauge.anchors import PointAnchors, nearest_cameras
-from jaxba.models.gauge.freedom import Response, frame_dependent, freedom, informed_residual, redundant_axes
+from jaxba.models.gauge.freedom import Regauging, Response, frame_dependent, freedom, informed_residual, redundant_axes
 from jaxba.models.gauge.parts import Parts, components, observers
 from jaxba.models.gauge.restore import Geometry, restoring_similarity
 from jaxba.models.gauge.robust_fit import median
@@ -139,4 +139,10 @@ def enter(clean: CleanProblem) -> tuple[CleanProblem, Restore]:
         return _all_shifted(given, restored, origin), kept & (left.dimension >= free.dimension).all()
 
     redundant = {poses: redundant_axes(parts, *stop_gradient((start.poses, free)))}
-    return dataclasses.replace(centred, redundant=redundant), restore
+    # Only a derivative needs it, and a stored program does not take arrays of the true sizes.
+    gauge = (
+        stop_gradient(Regauging(dataclasses.replace(parts, cameras={}), free, length, poses))
+        if is_traced(problem)
+        else None
+    )
+    return dataclasses.replace(centred, redundant=redundant, gauge=gauge), restore

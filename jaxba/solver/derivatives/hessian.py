@@ -14,8 +14,9 @@ from jaxtyping import Bool, Int
 from jaxba.arrays import Array, Values, exact_products, first_true, in_precision, pytree, static
 from jaxba.solver.factors.cost import evaluate
 from jaxba.solver.factors.linearize import System, linearize
-from jaxba.solver.factors.tiles import TiledProblem
+from jaxba.solver.factors.tiles import TiledProblem, offsets
 from jaxba.solver.factors.vectors import Vector
+from jaxba.solver.linear import pcg
 from jaxba.solver.linear.schur import Reduced, eliminate
 from jaxba.solver.linear.solvers import LinearSolver, solve_tightly
 from jaxba.solver.lm.rounding import Rounding
@@ -61,6 +62,31 @@ class Hessian:
         return jax.tree.map(jnp.add, self.problem.values, self.remainders)
 
 
+def _with_gauge_free(problem: TiledProblem, reduced: Reduced) -> pcg.Operator | None:
+    """The block preconditioner, such that PCG takes as few steps as it would if no redundant axis were held.
+
+    Holding them leaves directions of very little curvature, along which all else moves, and triples the steps.
+    """
+    if not (problem.gauge and problem.redundant):
+        return None
+    name, system = problem.gauge.variable, reduced.system
+    variable, redundant, free = problem.variables[name], problem.redundant[name], system.free.reduced
+    start = offsets(problem.variables)[0][name]
+    span, cancel = (
+        slice(start, start + len(variable) * variable.width),
+        problem.gauge.canceller(variable.values, redundant),
+    )
+    loosened = free.at[span].max(variable.select_axes(redundant).ravel()) & (system.diagonal.reduced > 0)
+    system = dataclasses.replace(system, free=Vector(loosened, system.free.eliminated))
+    precondition = pcg.block_preconditioner(dataclasses.replace(reduced, system=system))
+
+    def with_axes_held(x: Array) -> Array:
+        steps = variable.select_axes(cancel(variable.spread_axes(x[span].reshape(len(variable), -1))))
+        return jnp.where(free, jnp.concatenate([x[:start], steps.ravel(), x[span.stop :]]), 0)
+
+    return lambda r: with_axes_held(precondition(*jax.linear_transpose(with_axes_held, r)(r)))
+
+
 def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vector], _Solved]]:
     """The exact model, and how to solve it along its own axes."""
     approximate = linearize(hessian.problem, hessian.values)
@@ -68,7 +94,8 @@ def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vect
     exact = linearize(hessian.problem, hessian.values, jnp.ones((), diagonal.dtype))
     ridge = jax.tree.map(lambda d: (1e-5 if d.dtype.itemsize == 4 else 1e-11) * d, approximate.diagonal)
     supposed, true = eliminate(approximate, ridge), eliminate(exact, ridge)
-    precondition = hessian.solver.preconditioner(supposed, hessian.ill_conditioned)
+    blocks = _with_gauge_free(hessian.problem, supposed) if hessian.solver.kind == "pcg" else None
+    precondition = hessian.solver.preconditioner(supposed, hessian.ill_conditioned, blocks)
     # These eliminated values have far less curvature than Gauss-Newton supposes.
     pivots = zip(supposed.inverse_pivots, true.inverse_pivots)
     weak = functools.reduce(jnp.logical_or, [(b == 0) | (b > 4 * a) for a, b in pivots], jnp.array(False))

@@ -21,6 +21,7 @@ from jaxba.solver.backend.maps import elementwise
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.factors.layout import Layout, RowIndex
 from jaxba.solver.factors.scalarize import Columns, NotScalarError, as_function, map_scalars, shared
+from jaxba.solver.manifolds import Gauge
 from jaxba.solver.problem import Factor, Problem, Variable, with_values
 from jaxba.solver.programs.capacities import Room
 from jaxba.solver.rows import Row, vmap_rows
@@ -168,6 +169,7 @@ class TiledProblem:
     to_initialize: Problem | None = None  # the first factor that has an initializer, in the caller's order of rows
     initialized_number: int = static(default=0)  # its place among the factors
     differentiable: bool = static(default=False)
+    gauge: Gauge | None = None
 
     @property
     def eliminated(self) -> str | None:

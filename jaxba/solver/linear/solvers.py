@@ -70,9 +70,11 @@ class LinearSolver:
         unused = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), shapes)
         return lax.cond(needed, lambda: invert(self, reduced), unused)
 
-    def preconditioner(self, reduced: Reduced, ill_conditioned: Bool[Array, ""]) -> pcg.Operator:
-        """The inverse of whichever of the two solvers applies."""
-        own = self.invert(reduced)[0]
+    def preconditioner(
+        self, reduced: Reduced, ill_conditioned: Bool[Array, ""], own: pcg.Operator | None
+    ) -> pcg.Operator:
+        """The inverse of whichever of the two solvers applies. The first one's may be given."""
+        own = own or self.invert(reduced)[0]
         if not (stronger := self.stronger) or not reduced.size:
             return own
         needed = self.gives_way(ill_conditioned)
