@@ -178,6 +178,18 @@ def time_tools(size, options, folder):
         }
 
 
+def time_sparse_tracks(size, options):
+    """Tracks of which 5% are visible, against the same scene as a list."""
+    tracks = synthetic.tracks(*{"small": (60, 1000), "large": (200, 8000)}[size])[0]
+    tracks = tracks.replace(mask=np.random.default_rng(31).random(tracks.pixels.shape[:2]) < 0.05)
+    arrays = tracks.extrinsics, tracks.intrinsics, tracks.points, *np.nonzero(tracks.mask), tracks.pixels[tracks.mask]
+    listed = jaxba.Scene.from_observations(*arrays, model=tracks.model, distortion=tracks.distortion)
+    solves = {name: functools.partial(jaxba.solve, x, max_iterations=3) for name, x in (("a", tracks), ("b", listed))}
+    in_turns(1, **solves)
+    own, other = in_turns(options.repeats, **solves).values()
+    yield {"size": size, "feature": "tracks, 5% visible", "eager ms": 1e3 * own, "/ the list": own / other}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", nargs="*", choices=SIZES, default=list(SIZES))
@@ -194,6 +206,7 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             for timings in (
                 time_solves(size, options),
+                () if options.features else time_sparse_tracks(size, options),
                 () if options.features else time_tools(size, options, Path(folder)),
             ):
                 for row in timings:

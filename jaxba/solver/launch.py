@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.extend.backend import get_default_device
 
-from jaxba.arrays import Array, Values, grown, has_x64, namespace, renewed
+from jaxba.arrays import Array, Values, aligned, grown, has_x64, namespace, renewed
 from jaxba.solver.backend.tuning import supports_float64, tuning
 from jaxba.solver.devices.split import Split
 from jaxba.solver.job import Job
@@ -51,7 +51,7 @@ class Launcher:
                 result = self._exact(*renewed((job, plan.split)))
 
         if eager and (namespace(self.given) is np or (needs_x64 and not has_x64())):
-            result = jax.tree.map(lambda x: np.array(x)[()], jax.device_get(result))
+            result = jax.tree.map(lambda x: aligned(np.array(x))[()], jax.device_get(result))
         elif plan.capacities:
             result = jax.device_put(result, device if placed else None)
         if eager and given_float64 and not needs_x64:
@@ -63,7 +63,10 @@ class Launcher:
         return dataclasses.replace(result, linear_solver=kind, precision=precision, device=device.device_kind)
 
     def _padded(self, job: Job, plan: Plan) -> Result[Values]:
-        """A CPU takes the steps around the loop in NumPy, where they cost no compiling and no time for padding."""
+        """A CPU takes the steps around the loop in NumPy, where they cost no compiling and no time for padding.
+
+        NumPy's calls take 10 ms in all, however, which would be most of a small solve.
+        """
         sizes = job.capacities
         assert sizes
 
@@ -74,7 +77,7 @@ class Launcher:
             return dataclasses.replace(stage, method=dataclasses.replace(stage.method, point_damping=damping))
 
         job = dataclasses.replace(job, stages=tuple(map(padded, job.stages)))
-        if self.suits_numpy and not tuning().few_launches:
+        if self.suits_numpy and not tuning().few_launches and not sizes.is_small:
             with np.errstate(all="ignore"):
                 return self.program(job)
         problem, start = padding.padded_problem(job.problem, sizes), padding.padded_values(job.start, sizes)

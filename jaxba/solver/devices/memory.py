@@ -56,6 +56,7 @@ def check_fits(compiled: Any, arguments: Any) -> None:
     """The figure is the compiler's own, for each of this process's devices."""
     if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(arguments)) < _LARGE:
         return
+    release_freed()
     if compiled not in _NEEDS:
         devices, plan = jax.tree.leaves(compiled.output_shardings)[0].addressable_devices, compiled.memory_analysis()
         _NEEDS[compiled] = list(devices), plan.temp_size_in_bytes + plan.output_size_in_bytes if plan else 0

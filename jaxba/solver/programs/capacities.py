@@ -57,6 +57,10 @@ class Capacities:
     factors: tuple[Room, ...]
     rung: int | None  # None if each size was rounded up by itself
 
+    @property
+    def is_small(self) -> bool:
+        return self.rung is not None and self.rung <= 1
+
 
 def _lowest_rung(problem: Problem, rungs: list[Rung], least: int) -> int | None:
     rows = max((factor.row_shape[0] for factor in problem.factors), default=0)
