@@ -115,6 +115,12 @@ def test_regions_take_float32_tracks_with_outliers():
     assert result.solution.points.dtype == np.float32
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("held", [{"poses": True, "intrinsics": True}, {"points": True}])
+def test_regions_with_only_points_or_only_cameras_free(held):
+    solved_both_ways(synthetic.collection(8, 600)[0], 2, fixed=jaxba.Fixed(**held))
+
+
 def test_regions_name_a_bad_observation_by_its_place_in_the_scene():
     start, _ = synthetic.collection(8, 600)
     pixels = start.pixels.copy()

@@ -40,7 +40,7 @@ def nearest_cameras(problem: Problem, points: str, poses: str) -> Int[Array, "po
     """For each point, about the nearest camera that sees it, or -1. Its projection there is the most sensitive."""
     xp = namespace(problem)
     places, centers = stop_gradient((problem.values[points], se3.center(problem.values[poses])))
-    index_bits = (1 << len(centers).bit_length()) - 1
+    index_bits = (1 << max(len(centers).bit_length(), 12)) - 1  # so that padding does not decide near ties
 
     def key(point: Reader, pose: Reader) -> Array:
         squared = sum((point.read(x) - pose.read(c)) ** 2 for x, c in zip(places.T, unfused(centers.T)))

@@ -25,7 +25,6 @@ from jaxba.models.workflows.partition import regions_of, sample_of, with_points
 from jaxba.solver.checks import first_fault
 from jaxba.solver.derivatives.reduced import ReducedSystem, Totals
 from jaxba.solver.devices.memory import release_freed
-from jaxba.solver.factors.tiles import offsets
 from jaxba.solver.problem import Problem
 from jaxba.solver.programs.padding import as_list
 from jaxba.solver.result import History, Result, Status
@@ -74,15 +73,14 @@ def _carried(region: Problem, poses: Float[Array, "frames 3 4"]) -> Float[Array,
     return points.choose(points.unfixed() & (carriers >= 0)[:, None], moved, points.values)
 
 
-def _stepped(problem: Problem, values: Values, reduced: Float[Array, "reduced"]) -> Values:
+def _stepped(problem: Problem, values: Values, steps: Values) -> Values:
     """All but the points."""
     moved = {name: x for name, x in values.items() if name != "points"}
-    for name, start in offsets(problem.variables)[0].items():
-        if (variable := problem.variables[name]).width:
-            step = reduced[start : start + len(variable) * variable.width].reshape(len(variable), -1)
-            with np.errstate(all="ignore"):  # what is unobserved may hold anything
-                new = variable.manifold.retract(values[name], variable.spread_axes(step))
-            moved[name] = variable.choose(step != 0, new.astype(values[name].dtype), values[name])
+    for name, step in steps.items():
+        variable, old = problem.variables[name], values[name]
+        with np.errstate(all="ignore"):  # what is unobserved may hold anything
+            new = variable.manifold.retract(old, variable.spread_axes(step)).astype(old.dtype)
+        moved[name] = variable.choose(step != 0, new, old)
     return moved
 
 
@@ -111,7 +109,7 @@ def solve_by_regions(
         raise TypeError("solve_by_regions takes a Scene, outside jit")
     if not isinstance(regions, int | np.integer) or not isinstance(fixed, Fixed | None):
         raise TypeError("regions must be a whole number, and fixed a jaxba.Fixed")
-    scene, fixed, loss = *jax.device_get((scene, fixed)), loss or Squared()
+    (scene, fixed), loss = jax.device_get((scene, fixed)), loss or Squared()
     scene = in_frame_of_priors(scene, scene.to_problem(fixed)) if scene.local_priors else scene
     given = scene.to_problem(fixed)
     problem = Problem(given.variables, tuple(as_list(given, factor) for factor in given.factors))

@@ -64,9 +64,9 @@ def _linearized(problem: TiledProblem) -> tuple[Totals, Float[Array, "2 reduced"
 
 @exact_products
 def _times(problem: TiledProblem, kept: Any, x: Float[Array, "reduced"]) -> Float[Array, "reduced"]:
-    system = linearize(problem, problem.values)
-    reduced = Reduced(dataclasses.replace(system, free=Vector(kept[0], [])), jnp.zeros_like(x), *kept[1:], False)
-    return jnp.where(kept[0], reduced.multiply(x), 0)
+    free, unit, inverse_pivots = kept
+    system = dataclasses.replace(linearize(problem, problem.values), free=Vector(free, []))
+    return jnp.where(free, Reduced(system, jnp.zeros_like(x), unit, inverse_pivots, False).multiply(x), 0)
 
 
 @exact_products
@@ -89,6 +89,7 @@ class _Places(NamedTuple):
 
     index: Int[Array, "reduced"]
     padded_size: int
+    by_variable: dict[str, Int[Array, "n width"]]  # where each variable lies among the former
 
     def applied(self, function: Callable[..., Array], arguments: Any, x: Float[Array, "reduced"]) -> Array:
         padded = np.zeros(self.padded_size)
@@ -102,8 +103,14 @@ def _prepared(problem: Problem, loss: Loss, kind: str, long: bool) -> tuple[Tile
     with np.errstate(all="ignore"):  # what is unobserved may hold anything
         tiled = CleanProblem.of(problem, plan.layouts, loss, plan.capacities).tiled()
     starts, size = offsets(tiled.variables)
-    spans = [start + np.arange(problem.variables[name].unfixed().size) for name, start in starts.items()]
-    return tiled, planning.choose_linear_solver(problem, plan, kind), _Places(np.concatenate(spans), size)
+    own = {
+        name: np.arange(len(v) * v.width).reshape(len(v), v.width)
+        for name in starts
+        if (v := problem.variables[name]).width
+    }
+    index = np.concatenate([np.zeros(0, int), *(starts[name] + x.ravel() for name, x in own.items())])
+    by_variable = {name: offsets(problem.variables)[0][name] + x for name, x in own.items()}
+    return tiled, planning.choose_linear_solver(problem, plan, kind), _Places(index, size, by_variable)
 
 
 class ReducedSystem:
@@ -113,7 +120,8 @@ class ReducedSystem:
         self._loss, self._file = loss, tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         totals, vectors, self._parts = zip(*map(self._linearized, parts))
-        self.totals, (self._gradient, self._diagonal) = Totals(*np.sum(totals, 0)), sum(vectors)
+        self.totals, whole = Totals(*np.sum(totals, 0)), np.sum(vectors, 0)
+        self._gradient, self._diagonal = whole[0], whole[1]
 
     def _linearized(self, part: Callable[[], Problem]) -> tuple[Totals, Array, tuple[_Places, Callable[[], Any]]]:
         tiled, _, places = _prepared(part(), self._loss, "pcg", False)
@@ -123,15 +131,15 @@ class ReducedSystem:
 
     def step(
         self, damping: float, sample: Callable[[], Problem], linear_solver: str, long: bool
-    ) -> tuple[Float[Array, "reduced"], float]:
-        """The step, and the decrease that it promises.
+    ) -> tuple[dict[str, Float[Array, "n width"]], float]:
+        """The step of each variable that has one, and the decrease that it promises.
 
         The `sample` is a part that stands for the whole. What its `linear_solver` inverts is the preconditioner.
         """
         from scipy.sparse.linalg import LinearOperator, cg  # which takes a quarter of a second to import
 
         if not self._gradient.any():
-            return self._gradient, 0.0
+            return {}, 0.0
         tiled, solver, places = _prepared(sample(), self._loss, linear_solver, long)
         release_freed()
         inverse = _run(_inverse, tiled, solver, np.float64(damping))
@@ -148,4 +156,5 @@ class ReducedSystem:
 
         matrix, preconditioner = (LinearOperator((len(root),) * 2, f, dtype=float) for f in (multiply, precondition))
         x = scale * cg(matrix, -scale * self._gradient, rtol=_FORCING, maxiter=_MOST_STEPS, M=preconditioner)[0]
-        return x, float(x @ (damping * self._diagonal * x - self._gradient)) / 2
+        steps = {name: x[at] for name, at in places.by_variable.items()}
+        return steps, float(x @ (damping * self._diagonal * x - self._gradient)) / 2
