@@ -65,7 +65,7 @@ class Hessian:
 def _with_gauge_free(problem: TiledProblem, reduced: Reduced) -> pcg.Operator | None:
     """The block preconditioner, such that PCG takes as few steps as it would if no redundant axis were held.
 
-    Holding them leaves directions of very little curvature, along which all else moves, and triples the steps.
+    Holding them leaves directions of very little curvature, along which all else moves.
     """
     if not (problem.gauge and problem.redundant):
         return None

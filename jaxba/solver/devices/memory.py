@@ -56,13 +56,14 @@ def check_fits(compiled: Any, arguments: Any) -> None:
     """The figure is the compiler's own, for each of this process's devices."""
     if sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(arguments)) < _LARGE:
         return
-    release_freed()
     if compiled not in _NEEDS:
         devices, plan = jax.tree.leaves(compiled.output_shardings)[0].addressable_devices, compiled.memory_analysis()
         _NEEDS[compiled] = list(devices), plan.temp_size_in_bytes + plan.output_size_in_bytes if plan else 0
     devices, needed = _NEEDS[compiled]
     on_cpu = devices[0].platform == "cpu"
-    needed *= len(devices) if on_cpu else 1
+    if on_cpu:
+        release_freed()
+        needed *= len(devices)
     needed += sum(x.nbytes for x in jax.tree.leaves(arguments) if isinstance(x, np.ndarray))
     if needed > (free := min(map(_free_bytes, devices))):
         elsewhere = "" if on_cpu else "on the CPU (--device cpu), on more devices (--devices N, devices=N), or "
