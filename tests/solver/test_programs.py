@@ -179,5 +179,5 @@ def test_processes_share_the_folder_and_the_next_one_compiles_nothing(folder):
     def start(images):
         return subprocess.Popen([sys.executable, "-c", script, str(images)], stdout=subprocess.PIPE)
 
-    assert [int(each.communicate()[0]) for each in [start(5), start(6)]] <= [2, 2]
-    assert (int(start(7).communicate()[0]), len(list(folder.iterdir()))) == (0, 2)
+    assert [int(each.communicate()[0]) for each in [start(5), start(6)]] <= [1, 1]
+    assert (int(start(7).communicate()[0]), len(list(folder.iterdir()))) == (0, 1)
