@@ -10,6 +10,8 @@ import functools
 import importlib.util
 import io
 import json
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from benchmarks.timing import in_turns
 from jaxba import se3, synthetic
 
 SIZES = {"small": (14, 700), "large": (77, 23_000)}
-INTERFACES = "eager", "jit", "grad", "vmap", "torch"
+INTERFACES = "eager", "jit", "grad", "vmap", "torch", "command"
 
 
 def plain_style(pose, camera, point, pixel):
@@ -129,12 +131,25 @@ def calls(model, options):
     return {name: lambda call=call: jax.block_until_ready(call()) for name, call in found.items()}
 
 
-def time_solves(size, options):
+def command(model, options, folder):
+    """A whole `jaxba solve` process, or None for what no file holds."""
+    is_graph = isinstance(model, jaxba.PoseGraph)
+    if not is_graph and (not isinstance(model, jaxba.Scene) or model.priors or model.rig or model.right_x is not None):
+        return None
+    given, solved = (folder / (name + ".g2o" * is_graph) for name in ("given", "solved"))
+    jaxba.save(model, given, format="g2o" if is_graph else "colmap")
+    line = [sys.executable, "-m", "jaxba", "solve", given, "-o", solved, "--max-iterations", "3"]
+    line += ["--loss", "cauchy:2"] if "loss" in options else []
+    return functools.partial(subprocess.run, line, check=True, capture_output=True)
+
+
+def time_solves(size, options, folder):
     makers = features(*SIZES[size])
     plain = makers["plain BAL"]()[0]
     for name in options.features or makers:
         model, settings = makers[name]()
-        chosen = {key: call for key, call in calls(model, settings).items() if key in options.interfaces}
+        chosen = calls(model, settings) | {"command": command(model, settings, Path(tempfile.mkdtemp(dir=folder)))}
+        chosen = {key: call for key, call in chosen.items() if call and key in options.interfaces}
         chosen["BAL"] = calls(plain, {})["eager"]
         first = {key: call() for key, call in chosen.items()}
         times = in_turns(options.repeats, **chosen)
@@ -205,7 +220,7 @@ def main():
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as folder:
             for timings in (
-                time_solves(size, options),
+                time_solves(size, options, folder),
                 () if options.features else time_sparse_tracks(size, options),
                 () if options.features else time_tools(size, options, Path(folder)),
             ):

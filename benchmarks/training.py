@@ -99,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bal", type=Path, help="a BAL file to solve to convergence, beside Ceres")
     parser.add_argument("--theseus-python", help="a Python that has theseus-ai")
-    parser.add_argument("--cases", nargs="*", default=["batch", "unrolled", "tracks", "depth"])
+    parser.add_argument("--cases", nargs="*", default=["batch", "unrolled", "tracks", "depth", "collection"])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path(__file__).with_name("results"))
     options = parser.parse_args()
@@ -113,6 +113,7 @@ def main():
         "unrolled": ("the same, unrolled", batch, FIVE_STEPS | {"gradient": jaxba.Unrolled(5)}, theseus),
         "tracks": ("32 frames x 4,096 points", tracks, FIVE_STEPS, {}),
         "depth": ("24 edges x 48x64 depths", depth, FIVE_STEPS | {"fixed": jaxba.Fixed(poses=np.arange(7) < 2)}, {}),
+        "collection": ("77 images, by PCG", synthetic.collection(77, 23_000, seed=31)[0], {}, {}),
     }
     rows = []
     for case in options.cases:

@@ -51,7 +51,7 @@ class Launcher:
                 result = self._exact(*renewed((job, plan.split)))
 
         if eager and (namespace(self.given) is np or (needs_x64 and not has_x64())):
-            result = jax.tree.map(lambda x: aligned(np.array(x))[()], jax.device_get(result))
+            result = jax.tree.map(_writable, jax.device_get(result))
         elif plan.capacities:
             result = jax.device_put(result, device if placed else None)
         if eager and given_float64 and not needs_x64:
@@ -101,6 +101,12 @@ class Launcher:
                 _jitted.clear_cache()
                 traces.forget()
         return _jitted(job, split, self.program)
+
+
+def _writable(x: Array) -> Array:
+    """A copy that the caller owns, where a further solve can read it in place."""
+    copy = aligned(x)
+    return (np.array(x) if copy is x else copy)[()]
 
 
 def _widened(solved: Array, given: Array) -> Array:

@@ -24,7 +24,7 @@ from jaxba.solver.linear.sparse import structure as sparse
 from jaxba.solver.lm.state import Settings
 from jaxba.solver.options import Implicit, LevenbergMarquardt, Options
 from jaxba.solver.problem import Factor, Problem
-from jaxba.solver.programs.capacities import FEW_GROUPS, MOST_ROWS, RUNGS, Capacities, capacities
+from jaxba.solver.programs.capacities import FEW_GROUPS, LAST_SMALL_RUNG, MOST_ROWS, RUNGS, Capacities, capacities
 from jaxba.solver.result import Control, Result
 
 # A graph is long if crossing it takes more than this many hops, each between two groups that share a point.
@@ -129,7 +129,7 @@ def can_be_padded(problem: Problem) -> bool:
 def standard_plan(problem: Problem, linear_solver: str, long: bool | None = None, least_rung: int = 0) -> Plan:
     """For a `simplified` problem on the host. Whether its graph is `long` is found out unless it is given."""
     long = any(_is_long(problem, factor) for factor in problem.factors) if long is None else long
-    is_tiny = (least_rung <= 1 or tuning().few_launches) and _is_tiny(problem)
+    is_tiny = (least_rung <= LAST_SMALL_RUNG or tuning().few_launches) and _is_tiny(problem)
     has_wide_rows = any(wide_size(problem, factor) for factor in problem.factors)
 
     def laid_out(kind: str) -> Plan:

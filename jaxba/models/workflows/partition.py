@@ -83,7 +83,8 @@ def regions_of(problem: Problem, count: int) -> list[slice]:
 def sample_of(problem: Problem, share: float) -> Problem:
     """About this share of the points, at random, with weights that make up for the others.
 
-    Those of an image with few observations are likelier to be taken, and those that are fixed or have a prior are sure.
+    Those of an image with few observations are likelier to be taken. Those with a prior are sure to be, and so are
+    the fixed ones if they are few.
     """
     (factor, *others), points = problem.factors, problem.variables[str(problem.eliminated)]
     index = problem.eliminated_slot(factor).index  # type: ignore[union-attr]

@@ -29,6 +29,7 @@ RUNGS = (
 # Beyond this many rows, shapes stay exact: padding would cost memory, and solving takes about as long as compiling.
 MOST_ROWS = 2**22
 FEW_GROUPS = RUNGS[0].groups
+LAST_SMALL_RUNG = 1
 
 
 def rounded_up(size: int, least: int) -> int:
@@ -59,7 +60,7 @@ class Capacities:
 
     @property
     def is_small(self) -> bool:
-        return self.rung is not None and self.rung <= 1
+        return self.rung is not None and self.rung <= LAST_SMALL_RUNG
 
 
 def _lowest_rung(problem: Problem, rungs: list[Rung], least: int) -> int | None:
