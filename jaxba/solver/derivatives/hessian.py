@@ -24,10 +24,13 @@ from jaxba.solver.lm.stopping import STATIONARY
 from jaxba.solver.programs.traces import traced_once
 from jaxba.solver.result import GradientStatus
 
+_SOLVED = 1e-2  # the largest residual of a solve that counts as one
+
 
 class _Solved(NamedTuple):
     x: Vector
     positive: Bool[Array, ""]
+    singular: Bool[Array, ""]
     residual: Array  # of the reduced system, as a share of its right-hand side
 
 
@@ -100,31 +103,39 @@ def _prepare(hessian: Hessian, tolerance: float) -> tuple[System, Callable[[Vect
     pivots = zip(supposed.inverse_pivots, true.inverse_pivots)
     weak = functools.reduce(jnp.logical_or, [(b == 0) | (b > 4 * a) for a, b in pivots], jnp.array(False))
 
-    def reduced_at(level: Array) -> Reduced:
-        """Level 2 is exact. Level 1 has Gauss-Newton's blocks for the weak values, and level 0 is all Gauss-Newton."""
+    def reduced_at(level: Array, singular: Array) -> Reduced:
+        """Level 2 is exact. Level 1 has Gauss-Newton's blocks for the weak values, and level 0 is all Gauss-Newton.
+
+        If it has proved `singular`, the ridge holds the directions that nothing determines.
+        """
         is_exact = (level == 2) | ((level == 1) & ~weak)
         blocks = jax.tree.map(functools.partial(jnp.where, is_exact), exact.eliminated, approximate.eliminated)
         factors = [dataclasses.replace(x, curvature=jnp.asarray(level > 0, diagonal.dtype)) for x in exact.factors]
         system = dataclasses.replace(exact, eliminated=blocks, factors=factors)
-        return eliminate(system, jax.tree.map(jnp.zeros_like, system.diagonal), freeze=True)
+        damping = Vector(singular * ridge.reduced, [jnp.zeros_like(x) for x in ridge.eliminated])
+        return eliminate(system, damping, freeze=True)
 
     def solve(b: Vector) -> _Solved:
         def attempt(carry: Any) -> Any:
-            level, reduced = carry[0] - 1, reduced_at(carry[0] - 1)
+            was_singular = carry[2].singular
+            level = jnp.where(was_singular, 0, carry[0] - 1)
+            reduced = reduced_at(level, was_singular)
 
             def solve_reduced(right: Array, _: Array) -> tuple[Array, Any]:
                 if not reduced.size:
-                    return right, (jnp.array(True), jnp.zeros((), right.dtype))
+                    return right, (jnp.array(True), jnp.array(False), jnp.zeros((), right.dtype))
                 x, report = solve_tightly(reduced.multiply, precondition, right, 1e-5 * diagonal, tolerance)
                 # PCG's own residual goes on falling after rounding has stopped the true one.
                 scale = jnp.where(exact.free.reduced, lax.rsqrt(diagonal), 0)
                 left, whole = (jnp.linalg.norm(scale * r) for r in (right - reduced.multiply(x), right))
-                return x, (report.positive, left / jnp.where(whole > 0, whole, 1))
+                return x, (report.positive, report.singular, left / jnp.where(whole > 0, whole, 1))
 
-            x, (positive, residual) = reduced.solve(b, solve_reduced)
-            return level, positive, _Solved(x, positive & (level == 2) & ~reduced.has_negative_curvature, residual)
+            x, (positive, singular, residual) = reduced.solve(b, solve_reduced)
+            singular &= ~(residual < _SOLVED)
+            is_exact = positive & (level == 2) & ~reduced.has_negative_curvature
+            return level, positive & ~singular, _Solved(x, is_exact, was_singular | singular, residual)
 
-        start = np.int32(3), False, _Solved(b, False, jnp.zeros((), diagonal.dtype))
+        start = np.int32(3), False, _Solved(b, False, False, jnp.zeros((), diagonal.dtype))
         return lax.while_loop(lambda carry: ~carry[1] & (carry[0] > 0), attempt, start)[2]
 
     return exact, solve
@@ -157,9 +168,10 @@ def _status(hessian: Hessian, tolerance: float) -> Int[Array, ""]:
     resolved = (x * probe.reduced).sum() >= 30 * jnp.finfo(x.dtype).eps * (x * x * diagonal).sum()
     if x.dtype.itemsize == 4:  # along a weak direction, float32's rounding is larger than the gain to be measured
         resolved &= ~hessian.ill_conditioned
+    singular = newton.singular | probed.singular
     faults = {
-        GradientStatus.NOT_POSITIVE: ~(newton.positive & probed.positive),
-        GradientStatus.INACCURATE: ~(resolved & (probed.residual < 1e-2)),
+        GradientStatus.NOT_POSITIVE: ~(newton.positive & probed.positive | singular),
+        GradientStatus.INACCURATE: singular | ~(resolved & (probed.residual < _SOLVED)),
         GradientStatus.NOT_CONVERGED: ~(abs(gradient.dot(newton.x)) / 2 <= allowed),
     }
     return first_true([(holds, int(fault)) for fault, holds in faults.items()], int(GradientStatus.EXACT))

@@ -23,6 +23,9 @@ Operator = Callable[[Array], Array]
 
 # The rest of an LM iteration costs about as much as this many PCG steps, so stopping PCG sooner saves little.
 _FEWEST = 10
+# With a slack, each direction of a gauge may cost a step or two of slightly negative curvature. Many more mean that the
+# matrix is singular along directions that the right-hand side has a part in, and that PCG will never converge.
+_MOST_NEGATIVE = 16
 
 
 class Report(NamedTuple):
@@ -30,6 +33,7 @@ class Report(NamedTuple):
     positive: Bool[Array, ""]  # no direction of negative curvature was met
     directions: Directions | None = None
     finished: Bool[Array, ""] = np.True_  # it did not run into the limit on iterations
+    singular: Bool[Array, ""] = np.False_  # it gave up, after many steps whose curvature was lost in the slack
 
 
 def block_preconditioner(reduced: Reduced) -> Partial:
@@ -97,6 +101,7 @@ class _State(NamedTuple):
     first_size: Array
     gain: Array  # x^T b, twice the decrease of the quadratic model so far
     best: Any  # the x with the smallest residual, and its size
+    negatives: Any  # how many steps had negative curvature within the slack
     report: Report
     alive: Array  # a step may follow
     satisfied: Array  # none is needed
@@ -155,13 +160,19 @@ def conjugate_gradient(
         stagnant = (gain > enough) & (iterations >= _FEWEST) & (iterations.astype(b.dtype) * added < least_gain * gain)
         directions = state.report.directions and state.report.directions.add(state.direction, product, curvature)
         never_negative = jnp.where(state.alive, positive, state.report.positive)
-        report = Report(iterations, never_negative, directions, iterations < limit)
-        alive, satisfied = positive & (iterations < limit), state.satisfied | stagnant
-        return state._replace(pair=pair, gain=gain, report=report, alive=alive, satisfied=satisfied)
+        report, negatives = Report(iterations, never_negative, directions, iterations < limit), state.negatives
+        if slack is not None:
+            negatives += state.alive & (curvature <= 0)
+            report = report._replace(singular=negatives > _MOST_NEGATIVE)
+        alive, satisfied = positive & report.finished & ~report.singular, state.satisfied | stagnant
+        return state._replace(
+            pair=pair, gain=gain, negatives=negatives, report=report, alive=alive, satisfied=satisfied
+        )
 
     zero, nothing = jnp.zeros_like(b), jnp.zeros((), b.dtype)
-    report, best = Report(np.int32(0), True, directions), None if slack is None else (zero, nothing + np.inf)
-    start = _State(jnp.stack([zero, b]), zero, nothing + np.inf, nothing, nothing, best, report, True, False)
+    report, watched = Report(np.int32(0), True, directions), ((zero, nothing + np.inf), np.int32(0))
+    watched = (None, None) if slack is None else watched
+    start = _State(jnp.stack([zero, b]), zero, nothing + np.inf, nothing, nothing, *watched, report, True, False)
     # To turn last shows at once that the residual is small enough. To turn first takes fewer kernels.
     order, start = ([turn, advance], start) if tuning().few_launches else ([advance, turn], turn(start))
     phases = [jax.named_scope("pcg_step")(phase) for phase in order]
