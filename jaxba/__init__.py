@@ -12,11 +12,13 @@ from jaxba.geometry.losses import Cauchy, CustomLoss, GemanMcClure, Huber, SoftL
 from jaxba.models import synthetic
 from jaxba.models.alignment import align_to_priors
 from jaxba.models.batch import pad, pad_to_standard, stack, unpad, unstack
+from jaxba.models.depth.points import to_scene
+from jaxba.models.depth.scene import DepthScene
+from jaxba.models.depth.steps import dpvo_step, droid_step
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
-from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import plan, solve
 from jaxba.models.workflows.covariance import covariance
@@ -68,6 +70,8 @@ __all__ = [
     "covariance",
     "covisible",
     "diagnose",
+    "dpvo_step",
+    "droid_step",
     "load",
     "metrics",
     "pad",
@@ -83,6 +87,7 @@ __all__ = [
     "solve_by_regions",
     "stack",
     "synthetic",
+    "to_scene",
     "triangulate",
     "unpad",
     "unstack",

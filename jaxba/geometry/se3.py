@@ -38,6 +38,13 @@ def inverse(pose: Float[Array, "... 3 4"]) -> Float[Array, "... 3 4"]:
     return from_parts(pose[..., :3].mT, center(pose))
 
 
+def adjoint(pose: Float[Array, "... 3 4"]) -> Float[Array, "... 6 6"]:
+    """The matrix that takes a twist on the right of a motion to the one that does the same on its left."""
+    xp, rotation = namespace(pose), pose[..., :3]
+    lower = xp.concatenate([so3.multiply(so3.hat(pose[..., 3]), rotation), rotation], -1)
+    return xp.concatenate([xp.concatenate([rotation, xp.zeros_like(rotation)], -1), lower], -2)
+
+
 def retract(pose: Float[Array, "... 3 4"], step: Float[Array, "... 6"]) -> Float[Array, "... 3 4"]:
     """Turns a camera about its own centre and shifts it along its own axes, so the world's origin plays no part."""
     return compose(from_parts(so3.exp(step[..., :3]), step[..., 3:]), pose)

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from jaxba.arrays import Array, namespace, where
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.gauge.roles import Measures
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.assembly import PER_OBSERVATION
-from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.origin import Origin
 from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.scene import Scene
@@ -60,7 +60,10 @@ def _resized_depths(scene: DepthScene, resize: Resize) -> DepthScene:
     per_edge = ["hosts", "targets", "pixels", "weights", "information", "mask"]
     per_edge += [] if scene.patch_index is None else ["patch_index", "host_pixels"]
     axes: dict[str, Any] = {"extrinsics": ("frames",), **dict.fromkeys(per_edge, ("edges",))}
-    axes["inverse_depths"] = ("frames",) if scene.patch_index is None else ("patches",)
+    per_depth = "inverse_depths", "measured_depths", "depth_sigma"
+    axes |= dict.fromkeys(per_depth, ("frames",) if scene.patch_index is None else ("patches",))
+    if scene.calibration.ndim > 1:
+        axes["calibration"] = ("frames",)
     return _fields(_masked(scene, scene.pixels.shape[:-1]), resize, axes)
 
 

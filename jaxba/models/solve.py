@@ -14,12 +14,12 @@ from jaxtyping import Float
 from jaxba.arrays import Array, Values, exact_products, is_traced
 from jaxba.geometry.losses import Loss, Squared
 from jaxba.models.alignment import in_frame_of_priors
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge import scene_rule
 from jaxba.models.gauge.graph_rule import with_angles_wrapped, with_first_poses_held
 from jaxba.models.gauge.roles import Measures, Role, measures
 from jaxba.models.pose_graph.graph import PoseGraph
-from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.checks import check_closures, check_structure, first_fault, looks_suspicious
 from jaxba.solver.devices.split import Devices

@@ -11,7 +11,7 @@ from jaxba.arrays import Array
 from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CameraModel, camera_model
 from jaxba.models import inputs
-from jaxba.models.scene.inverse_depth import DepthScene
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.scene.scene import Scene
 
 
@@ -180,3 +180,20 @@ def depth_maps(
     guesses = inverse_depths * np.exp(rng.normal(0, 0.1, inverse_depths.shape))
     start = DepthScene.from_depth_maps(se3.retract(poses, steps), intrinsics, guesses, graph[0], graph[1], pixels)
     return start, DepthScene.from_depth_maps(poses, intrinsics, inverse_depths, graph[0], graph[1], pixels)
+
+
+def patches(
+    frames: int = 15, per_frame: int = 80, *, noise: float = 0.2, seed: int = 0
+) -> tuple[DepthScene, DepthScene]:
+    """Patches at random pixels of 160x120 images, each with an edge to every frame, as DPVO trains on."""
+    rng, count = np.random.default_rng(seed), frames * per_frame
+    poses = [x.extrinsics for x in depth_maps(frames, (1, 1), seed=seed)]
+    intrinsics, hosts = np.array([[120, 0, 80], [0, 120, 60], [0, 0, 1.0]]), np.arange(count) // per_frame
+    patch_index, targets = np.indices((count, frames)).reshape(2, -1)
+    graph = hosts, rng.uniform(0, (160, 120), (count, 2)), patch_index, targets
+    inverse_depths, pixels = 1 / rng.uniform(2, 6, count), np.zeros((count * frames, 2))
+    pixels = DepthScene.from_patches(poses[1], intrinsics, inverse_depths, *graph, pixels).residuals()
+    pixels += rng.normal(0, noise, pixels.shape)
+    guesses = inverse_depths * np.exp(rng.normal(0, 0.1, count))
+    start = DepthScene.from_patches(poses[0], intrinsics, guesses, *graph, pixels)
+    return start, DepthScene.from_patches(poses[1], intrinsics, inverse_depths, *graph, pixels)

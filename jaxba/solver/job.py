@@ -77,7 +77,7 @@ class CleanProblem:
                 rows = namespace(layout).maximum(layout.rows, 0)
                 misplaced = (layout.rows >= 0) & (take(factor.groups, rows) != layout.groups[:, None])
                 sound &= ~(misplaced & take(factor.unmasked(), rows)).any()
-        problem = Problem(given.variables, tuple(_in_range(given, factor) for factor, _ in kept))
+        problem = Problem(given.variables, tuple(in_range(given, factor) for factor, _ in kept))
 
         observed, values = observed_values(problem), {}
         for name, variable in given.variables.items():
@@ -128,7 +128,7 @@ class CleanProblem:
         return TiledProblem(variables, factors, self.sound, redundant, alone, number or 0, gauge=self.gauge)
 
 
-def _in_range(problem: Problem, factor: Factor) -> Factor:
+def in_range(problem: Problem, factor: Factor) -> Factor:
     def clipped(index: Array, limit: int) -> Array:
         return namespace(index).clip(index.astype(np.int32), 0, limit - 1)
 

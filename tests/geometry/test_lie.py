@@ -72,3 +72,8 @@ def test_projection_is_the_polar_factor():
     assert_allclose(so3.project(matrix), u @ vt, atol=1e-13)
     assert so3.is_near_rotation(matrix).all()
     assert not so3.is_near_rotation(np.array([-np.eye(3), 2 * np.eye(3), np.zeros((3, 3))])).any()
+
+
+def test_the_adjoint_moves_a_twist_from_the_right_to_the_left():
+    pose, twist = se3.exp(np.array([0.3, -1, 0.5, 2, 1, -3])), np.array([0.2, 0.1, -0.4, 1, -2, 0.5])
+    assert np.allclose(se3.compose(se3.exp(se3.adjoint(pose) @ twist), pose), se3.compose(pose, se3.exp(twist)))

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxba
 from jaxba import GradientStatus, Status, synthetic
 from jaxba.geometry.losses import LOSSES
+from jaxba.solver.derivatives import hessian
 from tests import reference
 
 pytestmark = [pytest.mark.usefixtures("x64"), pytest.mark.slow]
@@ -210,3 +211,25 @@ def test_many_solves_neither_recompile_nor_leak(compilations):
         run(seed)
     assert not compilations
     assert len(jax.live_arrays()) <= live
+
+
+@pytest.mark.slow
+def test_a_hessian_that_proves_singular_ends_the_backward_solve(monkeypatch):
+    """With little distortion, the terms of a rational lens cancel each other."""
+    steps, plain = [], hessian.solve_tightly
+
+    def counted(*arguments):
+        x, report = plain(*arguments)
+        jax.debug.callback(steps.append, report.iterations)
+        return x, report
+
+    def loss(pixels):
+        result = jaxba.solve(scene.replace(pixels=pixels), linear_solver="pcg", precision="float64")
+        return (result.solution.extrinsics**2).sum(), result
+
+    monkeypatch.setattr(hessian, "solve_tightly", counted)
+    scene = jaxba.synthetic.collection(14, 700, seed=31, model="FULL_OPENCV")[0]
+    with jax.enable_x64(True):
+        gradient, result = jax.jit(jax.grad(loss, has_aux=True))(scene.pixels)
+    assert result.gradient_status != jaxba.GradientStatus.EXACT and abs(np.asarray(gradient)).max() < 1e-3
+    assert 0 < max(steps) < 16 * 14  # fewer than there are unknowns; the limit is four times that

@@ -19,24 +19,27 @@ SHARED_RANKS = {
 }
 _PER_ROW = *PER_OBSERVATION, "tracks", "covariance", "hosts", "targets", "patch_index"
 
+_PER_DEPTH = "inverse_depths", "patch_frames", "patch_pixels", "measured_depths", "depth_sigma"
+
 
 def _axes(given: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     """The names of each argument's leading axes, after any for the batch."""
     if "inverse_depths" in given:
         per_depth = "patches" if "patch_index" in given else "frames"
-        axes = dict.fromkeys(["inverse_depths", "patch_frames", "patch_pixels"], (per_depth,))
-        return axes | {"extrinsics": ("frames",)} | dict.fromkeys(_PER_ROW, ("edges",))
+        axes: dict[str, Any] = dict.fromkeys(_PER_DEPTH, (per_depth,)) | {"extrinsics": ("frames",)}
+        return dict.fromkeys(_PER_ROW, ("edges",)) | axes
     rows = ("images", "points") if "tracks" in given else ("observations",)
     axes = dict.fromkeys(["camera_index", "frame_index", "sensor_index"], ("images",))
     poses = "images" if given.get("cam_from_rig") is None else "frames"
     return axes | {"extrinsics": (poses,), "points": ("points",)} | dict.fromkeys(_PER_ROW, rows)  # type: ignore[arg-type]
 
 
-def _grown(x: Any, lead: int, sizes: list[int]) -> Any:
+def grown_to(x: Any, lead: int, sizes: list[int], value: int = 0) -> Any:
+    """With the axes after the first `lead` padded to these sizes."""
     if not isinstance(x, torch.Tensor):
-        return grown(np.asarray(x), *np.shape(x)[:lead], *sizes)
+        return grown(np.asarray(x), *np.shape(x)[:lead], *sizes, value=value)
     added = [0] * lead + [new - old for new, old in zip(sizes, x.shape[lead:])] + [0] * (x.ndim - lead - len(sizes))
-    return torch.nn.functional.pad(x, [side for count in reversed(added) for side in (0, count)])
+    return torch.nn.functional.pad(x, [side for count in reversed(added) for side in (0, count)], value=value)
 
 
 def _ndim(x: Any) -> int:
@@ -64,6 +67,8 @@ def padded(given: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, An
     if per_image and axes["extrinsics"] == ("images",):
         ranks = {"intrinsics": 3, "distortion": 2, "image_size": 2}
         axes |= {name: ("images",) for name, rank in ranks.items() if name in given and len(shape(name)) == rank}
+    if "inverse_depths" in given and len(shape("intrinsics")) == 3:
+        axes["intrinsics"] = ("frames",)
     axes = {name: each for name, each in axes.items() if given.get(name) is not None and shape(name)}
     found = {(axis, size) for name, each in axes.items() for axis, size in zip(each, (*shape(name), -1))}
     sizes: Sizes = dict(found)
@@ -79,20 +84,20 @@ def padded(given: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, An
         given = given | {"mask": np.ones((*given["extrinsics"].shape[:-3], *shape(pixels)[:-1]), bool)}
         axes["mask"] = axes[pixels]
     arguments = given | {
-        name: _grown(given[name], lead(name), [standard[x] for x in each]) for name, each in axes.items()
+        name: grown_to(given[name], lead(name), [standard[x] for x in each]) for name, each in axes.items()
     }
     values = "points" if "points" in given else "inverse_depths"
     kinds = {
         "images": axes["extrinsics"][0],
         "points": axes[values][0],
-        "cameras": "images" if "intrinsics" in axes else None,
+        "cameras": axes.get("intrinsics", [None])[0],
     }
 
     def per_value(x: Any, kind: str) -> Any:
         """For a mask or a damping, which may list the pixels of all depth maps in one row."""
         if not (axis := kinds[kind]) or not _ndim(x) or len(x) % sizes[axis]:
             return x
-        return _grown(x, 0, [len(x) // sizes[axis] * standard[axis]])
+        return grown_to(x, 0, [len(x) // sizes[axis] * standard[axis]])
 
     options = dict(options)
     if isinstance(fixed := options.get("fixed"), Fixed):
@@ -102,7 +107,7 @@ def padded(given: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, An
     outputs = {
         "extrinsics": kinds["images"],
         values: kinds["points"],
-        **dict.fromkeys(["intrinsics", "distortion"], kinds["cameras"]),
+        **dict.fromkeys(["intrinsics"] + ["distortion"] * (values == "points"), kinds["cameras"]),
     }
     cuts = {
         name: (*[slice(None)] * is_batch, slice(sizes[axis]))

@@ -13,7 +13,7 @@ import jax
 
 from jaxba.edges.bridges.torch_bridge import torch, wrap
 from jaxba.edges.bridges.torch_padding import SHARED_RANKS, padded
-from jaxba.models.scene.inverse_depth import DepthScene
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import solve
 

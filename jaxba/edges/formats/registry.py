@@ -31,6 +31,8 @@ from jaxba.edges.io.files import (
     uncompressed_name,
 )
 from jaxba.models.catalog import Source, Ticket
+from jaxba.models.depth.points import to_scene
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.scene import Scene
 
@@ -197,7 +199,9 @@ def left_out(scene: Scene | PoseGraph, format: str) -> list[str]:
 
 
 def save(model: Any, path: Location, *, format: str | None = None, lossy: bool = False) -> None:
-    """Writes a scene or a pose graph. What is there is replaced only by something whole.
+    """Writes a scene, a `DepthScene` as `to_scene` gives it, or a pose graph.
+
+    What is there is replaced only by something whole.
 
     Args:
         path: A name that ends in .txt or .bal is BAL, .out Bundler, and .nvm, .ply, .g2o and .tum what they say,
@@ -209,7 +213,9 @@ def save(model: Any, path: Location, *, format: str | None = None, lossy: bool =
     Raises:
         FileError: If the path cannot be written, is only a part of the input, or the format cannot hold the scene.
     """
-    if not isinstance(model, Scene | PoseGraph):
-        raise TypeError(f"expected a Scene or a PoseGraph, such as result.solution, got {type(model).__name__}")
+    if not isinstance(model, Scene | DepthScene | PoseGraph):
+        kinds = "a Scene, a DepthScene or a PoseGraph"
+        raise TypeError(f"expected {kinds}, such as result.solution, got {type(model).__name__}")
+    model = to_scene(model) if isinstance(model, DepthScene) else model
     target = destination(model, path, format)
     FORMATS[target.format].write(model, target.path, lossy)

@@ -77,8 +77,8 @@ def scene_fields(
 
     shape = pixels.shape[:-1]
     rows = inputs.row_options(shape, weights, information, mask, covariance)
-    rows |= _measured(shape, right_x=right_x, baseline=baseline)
-    rows |= _measured(shape, measured_depths=measured_depths, depth_sigma=depth_sigma)
+    rows |= measured_pair(shape, right_x=right_x, baseline=baseline)
+    rows |= measured_pair(shape, measured_depths=measured_depths, depth_sigma=depth_sigma)
     inputs.check_range("camera_index", camera_index, cameras)
     inputs.check_range("image_index", image_index, images, rows["mask"])
     inputs.check_range("point_index", point_index, len(points), rows["mask"])
@@ -102,7 +102,7 @@ def scene_fields(
     }
 
 
-def _measured(shape: tuple[int, ...], **pair: Any) -> dict[str, Array | None]:
+def measured_pair(shape: tuple[int, ...], **pair: Any) -> dict[str, Array | None]:
     """A further measurement of each observation, and the positive length that goes with it."""
     (name, values), (length_name, length) = pair.items()
     if values is None:

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Float
 
 from jaxba.arrays import Array, Values, cast_floats, exact_products, is_traced
 from jaxba.geometry.losses import Loss, Squared
+from jaxba.models.depth.scene import DepthScene
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge import scene_rule
 from jaxba.models.gauge.graph_rule import with_first_poses_held
 from jaxba.models.gauge.roles import Role
 from jaxba.models.pose_graph.graph import PoseGraph
-from jaxba.models.scene.inverse_depth import DepthScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import as_problem, row_name
 from jaxba.solver.checks import first_fault

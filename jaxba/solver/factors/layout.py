@@ -111,6 +111,10 @@ class RowIndex:
             return [total.ravel() for total in totals]
         return [column.ravel() for total in totals for column in jnp.unstack(total, axis=1)][:count]
 
+    def sums(self, columns: Sequence[Float[Array, "tiles rows"]]) -> list[Float[Array, "n"]]:
+        """Each column, added up by eliminated value."""
+        return self.columns(self.add(self.zeros(len(columns), columns[0].dtype), columns), len(columns))
+
     def lowered(self, column: Float[Array, "n"], rows: Bool[Array, "tiles rows"], most: Array) -> Float[Array, "n"]:
         """With no more than `most` for each value that one of these rows reads."""
         return column.at[jnp.where(rows, self.per_row(), self.count)].min(

@@ -57,11 +57,19 @@ class System:
 
 
 def _factors_at(
-    problem: TiledProblem, values: Values, curvature: Array | None = None, depth_damping: DepthDamping | None = None
+    problem: TiledProblem,
+    values: Values,
+    curvature: Array | None = None,
+    depth_damping: DepthDamping | None = None,
+    narrow: type[RecomputedFactor] = RecomputedFactor,
 ) -> list[LinearizedFactor]:
-    kinds = [StoredFactor if factor.wide_size else RecomputedFactor for factor in problem.factors]
+    kinds = [StoredFactor if factor.wide_size else narrow for factor in problem.factors]
     factors = [kind.at(problem, number, values, curvature, depth_damping) for number, kind in enumerate(kinds)]
     return [factor for factor in factors if factor.c + factor.e]
+
+
+def unfixed_vector(problem: TiledProblem) -> Vector:
+    return to_vector(problem, {name: variable.unfixed() for name, variable in problem.variables.items()})
 
 
 def linearize(
@@ -69,12 +77,14 @@ def linearize(
     values: Values,
     curvature: Float[Array, ""] | None = None,
     damping: Float[Array, ""] | None = None,
+    narrow: type[RecomputedFactor] = RecomputedFactor,
 ) -> System:
     """The Gauss-Newton model.
 
     Args:
         curvature: This share of the rest of the true Hessian is added: 1 is exact.
         damping: Levenberg-Marquardt's. The model then damps the depths of anchored points, the more the nearer.
+        narrow: What answers for the factors that are not wide.
     """
     dtype = next(iter(values.values())).dtype
     starts, size = offsets(problem.variables)
@@ -94,7 +104,7 @@ def linearize(
         limit = jax.vmap(variable.manifold.limit)(values[str(problem.eliminated)])
 
     factors = []
-    for factor in _factors_at(problem, values, curvature, depth_damping):
+    for factor in _factors_at(problem, values, curvature, depth_damping, narrow):
         has_depth = bool(axes and factor.e and factor.factor.depth)
         factor, (terms, by_value) = factor.first_terms(
             row_axes if factor.e else None, len(eliminated) + 2 * has_depth if factor.e else 0
@@ -113,8 +123,7 @@ def linearize(
     reduced, blocks = collectives.total(reduced), dict(zip(pairs, eliminated[width:]))
     reduced = reduced.T
     diagonals = Vector(reduced[1], eliminated[width + len(pairs) :] or [blocks[i, i] for i in range(width)])
-    unfixed = to_vector(problem, {name: variable.unfixed() for name, variable in problem.variables.items()})
-    free = jax.tree.map(lambda is_unfixed, d: is_unfixed & (d > 0), unfixed, diagonals)
+    free = jax.tree.map(lambda is_unfixed, d: is_unfixed & (d > 0), unfixed_vector(problem), diagonals)
     gradients = Vector(reduced[0], eliminated[:width])
     shapes = tuple((name, (len(v), v.width)) for name in starts if (v := problem.variables[name]).width)
     return System(gradients, diagonals, free, factors, blocks, limit, spacing, axes, shapes)

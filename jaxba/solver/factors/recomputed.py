@@ -45,6 +45,11 @@ def _block_triangle(model: RowModel, weight: Float[Array, "M M"]) -> Float[Array
     return (factor.T @ factor)[np.tril_indices(model.reduced_size)]
 
 
+def symmetric(triangles: Float[Array, "n c*(c+1)/2"], size: int) -> Float[Array, "n c c"]:
+    pairs = lower_triangle(size)
+    return triangles[:, np.array([[pairs.index((max(i, j), min(i, j))) for j in range(size)] for i in range(size)])]
+
+
 @pytree
 class RecomputedFactor(LinearizedFactor):
     def _map(self, method: Callable[..., Any], *arguments: Any) -> Rows:
@@ -134,9 +139,7 @@ class RecomputedFactor(LinearizedFactor):
 
         if not tuning().fuses_rows:
             return self._by_group(*self._sum(squares, 0)[0]).reshape(-1, self.c, self.c)
-        pairs = lower_triangle(self.c)
-        places = [[pairs.index((max(i, j), min(i, j))) for j in range(self.c)] for i in range(self.c)]
-        return self._by_group(*self._sum(triangles, 0)[0])[:, np.array(places)]
+        return symmetric(self._by_group(*self._sum(triangles, 0)[0]), self.c)
 
     def coupling(self, root: PerValue | None, axis: int) -> Float[Array, "..."]:
         if self.factor.chunks is None or self.differentiable:

@@ -201,6 +201,11 @@ def _equals(x: Scalar, value: float) -> bool:
     return not isinstance(x, Node) and bool(x == value)
 
 
+def _reciprocal(_: Array, x: Array) -> Array:
+    """Its derivative multiplies, where that of `lax.div` divides. XLA would end a backward kernel at each division."""
+    return lax.integer_pow(x, -1)
+
+
 def _with_custom_rule(equation: Any, operands: list[Scalar]) -> list[Scalars]:
     """A function of single numbers that keeps its own derivative, as `hypot` in the derivative of `arctan2` does."""
 
@@ -339,7 +344,7 @@ class _Replay:
                     return self.arithmetic("neg", other)
         if name == "div" and not _equals(a, 1):  # derivatives divide by the same few numbers again and again
             return self.arithmetic("mul", a, self.arithmetic("div", a.dtype.type(1), b))
-        return self.elementwise(name, getattr(lax, name), a.dtype, *operands)
+        return self.elementwise(name, _reciprocal if name == "div" else getattr(lax, name), a.dtype, *operands)
 
     def elementwise(self, name: str, operation: Callable[..., Array], dtype: Any, *operands: Scalar) -> Scalar:
         keys = [x if isinstance(x, Node) else (x.dtype, x.tobytes()) for x in operands]

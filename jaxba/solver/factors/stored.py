@@ -80,10 +80,7 @@ class StoredFactor(LinearizedFactor):
     def _sums(self, terms: Float[Array, "tiles rows k"], eliminated: int) -> Sums:
         by_group, by_value = jnp.split(terms, [terms.shape[2] - eliminated], 2)
         reduced = Terms(self.columns, self._by_group(by_group))
-        if not eliminated:
-            return reduced, []
-        totals = self.row_index.add(self.row_index.zeros(eliminated, terms.dtype), jnp.unstack(by_value, axis=2))
-        return reduced, self.row_index.columns(totals, eliminated)
+        return reduced, self.row_index.sums(jnp.unstack(by_value, axis=2)) if eliminated else []
 
     def _per_row(self, x: PerValue) -> Float[Array, "tiles rows ..."]:
         return Columns(self.row_index.take(x.columns), x.shape).rows_first()

@@ -8,7 +8,7 @@ from jax import lax
 from jax.tree_util import Partial
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import IN_BOUNDS, Array
+from jaxba.arrays import IN_BOUNDS, Array, is_traced
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.devices import collectives
 from jaxba.solver.linear.pairs import Batch, PairTiles, SortedRows, over_pairs
@@ -60,12 +60,14 @@ def sum_couplings[T](
     add_pairs: Callable[[T, Batch], T],
     add_chunks: Callable[[T, Array, Callable[[Array], Array]], T],
     total: T,
+    pairs_allowed: bool = True,
 ) -> T:
     """Sums over E in the cheaper way: by pairs of rows, or with the two results of `coupling_chunks`."""
     coupled, by_row, by_pairs = reduced.system.coupling_factors, None, False
     flops = 2.0 * reduced.size**2 * sum(len(x) for x in reduced.inverse_pivots)
     # The product takes as long for padding as for values, and pairs do not.
-    if len(coupled) == 1 and (tiles or flops > tuning().pairs_from_flops or coupled[0].factor.chunks is not None):
+    may_pair = len(coupled) == 1 and pairs_allowed
+    if may_pair and (tiles or flops > tuning().pairs_from_flops or coupled[0].factor.chunks is not None):
         by_row = coupled[0].coupling(reduced.row_roots(), 2)
         if tiles:
             return over_pairs(add_pairs, total, tiles, tiles.batches, coupled[0], by_row)
@@ -97,30 +99,47 @@ def _subtract_chunks(matrix: Array, count: Array, coupling: Callable[[Array], Ar
         dense = coupling(chunk).reshape(len(matrix), -1)
         return matrix - dense @ dense.T
 
-    return lax.fori_loop(0, count, subtract, matrix)
+    # A loop would have to keep all that it reads for a derivative.
+    return subtract(0, matrix) if not is_traced(count) and count == 1 else lax.fori_loop(0, count, subtract, matrix)
 
 
-def reduced_matrix(reduced: Reduced, tiles: PairTiles | None = None) -> Float[Array, "reduced reduced"]:
-    """S, before held unknowns are taken out."""
+def matrix_before_elimination(reduced: Reduced) -> Float[Array, "reduced reduced"]:
+    """This device's share of A."""
     matrix = jnp.zeros((reduced.size, reduced.size), reduced.damping.dtype)
     for factor in reduced.system.reduced_factors:
         matrix = matrix.at[factor.columns[:, :, None], factor.columns[:, None]].add(factor.reduced_blocks(None))
-    matrix = collectives.total(sum_couplings(reduced, tiles, _subtract_pairs, _subtract_chunks, matrix))
+    return matrix
+
+
+def reduced_matrix(
+    reduced: Reduced, tiles: PairTiles | None = None, differentiable: bool = False
+) -> Float[Array, "reduced reduced"]:
+    """S, before held unknowns are taken out. A sum over pairs of rows has no reverse derivative."""
+    if reduced.size > MAX_UNKNOWNS:
+        raise ValueError(
+            f"the dense solver takes at most {MAX_UNKNOWNS:,} reduced unknowns, not {reduced.size:,}; use pcg"
+        )
+    matrix = matrix_before_elimination(reduced)
+    matrix = sum_couplings(reduced, tiles, _subtract_pairs, _subtract_chunks, matrix, not differentiable)
+    matrix = collectives.total(matrix)
     return (matrix + matrix.T) / 2 + jnp.diag(reduced.damping)
 
 
 def cholesky_inverse(reduced: Reduced, tiles: PairTiles | None = None) -> tuple[Partial, Bool[Array, ""]]:
     """Multiplication by S^-1, and whether S is positive definite. If not, its diagonal stands in."""
-    if reduced.size > MAX_UNKNOWNS:
-        raise ValueError(
-            f"the dense solver takes at most {MAX_UNKNOWNS:,} reduced unknowns, not {reduced.size:,}; use pcg"
-        )
-    free = reduced.system.free.reduced
-    scale = jnp.where(free, lax.rsqrt(reduced.system.diagonal.reduced + reduced.damping), 0)
-    scaled = reduced_matrix(reduced, tiles) * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
+    diagonal = reduced.system.diagonal.reduced + reduced.damping
+    return factored(reduced_matrix(reduced, tiles), diagonal, reduced.system.free.reduced)
+
+
+def factored(
+    matrix: Float[Array, "n n"], diagonal: Float[Array, "n"], free: Bool[Array, "n"]
+) -> tuple[Partial, Bool[Array, ""]]:
+    """The same for the `free` part of any matrix, which is scaled by `diagonal` first."""
+    scale = jnp.where(free, lax.rsqrt(diagonal), 0)
+    scaled = matrix * scale[:, None] * scale[None] + jnp.diag(~free).astype(scale.dtype)
     factor = jnp.linalg.cholesky(scaled, symmetrize_input=False)
     positive = jnp.isfinite(factor[-1, -1])
-    factor = jnp.where(positive, factor, jnp.eye(reduced.size, dtype=scale.dtype))
+    factor = jnp.where(positive, factor, jnp.eye(len(matrix), dtype=scale.dtype))
     return Partial(_substitute, factor, scale), positive
 
 

@@ -170,9 +170,9 @@ def conjugate_gradient(
         )
 
     zero, nothing = jnp.zeros_like(b), jnp.zeros((), b.dtype)
-    report, watched = Report(np.int32(0), True, directions), ((zero, nothing + np.inf), np.int32(0))
-    watched = (None, None) if slack is None else watched
-    start = _State(jnp.stack([zero, b]), zero, nothing + np.inf, nothing, nothing, *watched, report, True, False)
+    report = Report(np.int32(0), True, directions)
+    best, negatives = (None, None) if slack is None else ((zero, nothing + np.inf), np.int32(0))
+    start = _State(jnp.stack([zero, b]), zero, nothing + np.inf, nothing, nothing, best, negatives, report, True, False)
     # To turn last shows at once that the residual is small enough. To turn first takes fewer kernels.
     order, start = ([turn, advance], start) if tuning().few_launches else ([advance, turn], turn(start))
     phases = [jax.named_scope("pcg_step")(phase) for phase in order]
