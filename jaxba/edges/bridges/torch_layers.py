@@ -48,7 +48,7 @@ def _step_batch(
         poses, depths, pixels, seen = (member[name] for name in ("poses", "depths", "pixels", "host_pixels"))
         is_edge = graph["ii"] >= 0
         mask = jnp.broadcast_to(is_edge.reshape(-1, *[1] * (pixels.ndim - 2)), pixels.shape[:-1])
-        keywords = options | {name: member.get(name) for name in ("information", "measured_depths", "depth_sigma")}
+        keywords: Any = options | {key: member.get(key) for key in ("information", "measured_depths", "depth_sigma")}
         ii, jj, kk = graph["ii"], graph["jj"], graph.get("kk")
         cameras, seen = inputs.matrices(member["intrinsics"]), seen if seen is None else seen[kk]
         scene = assemble(_matrices(poses), cameras, depths, ii, jj, kk, seen, pixels, mask=mask, **keywords)
