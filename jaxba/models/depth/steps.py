@@ -19,10 +19,10 @@ from jaxba.models.depth.transfer import image_error, in_target
 from jaxba.models.fixed import Fixed
 from jaxba.solver.backend.tuning import supports_float64
 from jaxba.solver.checks import first_fault
+from jaxba.solver.derivatives.single_step import Joint, diagonal_damping, reduced_diagonal_damping, stepped
 from jaxba.solver.manifolds import EUCLIDEAN, Manifold
 from jaxba.solver.problem import Problem
 from jaxba.solver.programs.store import is_inside_jit, run_for_host
-from jaxba.solver.single_step import Joint, diagonal_damping, reduced_diagonal_damping, stepped
 
 # Both systems ignore a point that is nearer to the target than this share of its depth in the host.
 _NEAREST = 0.2
