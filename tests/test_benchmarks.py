@@ -14,6 +14,7 @@ from tests import reference
 
 @pytest.mark.slow
 def test_every_benchmark_can_be_imported():
+    pytest.importorskip("torch", reason='PyTorch is absent: pip install ".[torch]"')
     names = {module.name for module in pkgutil.iter_modules(benchmarks.__path__)} - {"theseus_worker"}
     assert all(importlib.import_module(f"benchmarks.{name}").__doc__ for name in names)
 
