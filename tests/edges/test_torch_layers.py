@@ -158,3 +158,28 @@ def test_a_plain_call_on_a_depth_scene_takes_the_same_step():
     assert np.allclose(moved.inverse_depths, patches[:, 2, 0, 0], rtol=0, atol=1e-9)
     with pytest.raises(ValueError, match=r"observation 0: its information .* is not positive"):
         jaxba.dpvo_step(dataclasses.replace(scene, information=-scene.information))
+
+
+@pytest.mark.slow
+def test_a_plain_call_takes_droids_step():
+    scene, given = (
+        jaxba.synthetic.depth_maps(4, (6, 8), edges=10)[0],
+        dense_layers.droid_arguments(4, (6, 8), 10, torch.float64),
+    )
+    weight, eta = (given[name][0].detach().numpy() for name in ("weight", "eta"))
+    poses, disps = (x[0].detach().numpy() for x in dense_layers.droid_ba(**given))
+    moved = jaxba.droid_step(
+        dataclasses.replace(scene, information=weight), eta, fixed=jaxba.Fixed(poses=np.arange(4) < 2)
+    )
+    assert np.allclose(moved.extrinsics[..., 3], poses[:, :3], rtol=0, atol=1e-9)
+    assert np.allclose(moved.inverse_depths, disps, rtol=0, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_whole_solve_takes_a_camera_for_each_frame_and_measured_depths():
+    start, truth = jaxba.synthetic.depth_maps(4, (6, 8), edges=10, noise=0)
+    arrays = start.extrinsics, np.tile(start.intrinsics, (4, 1, 1)), start.inverse_depths, start.hosts, start.targets
+    measured = {"measured_depths": torch.tensor(1.2 / truth.inverse_depths), "depth_sigma": 0.1}
+    solution = layers.solve_depth_maps(*map(torch.tensor, (*arrays, start.pixels)), **measured)
+    assert solution.intrinsics.shape == (4, 3, 3)
+    assert np.allclose(1.2 * solution.inverse_depths.numpy(), truth.inverse_depths, rtol=1e-3)
