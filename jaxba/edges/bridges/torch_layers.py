@@ -122,12 +122,8 @@ def _step(
 
 
 def _measured(like: Tensor, used: Tensor, depths: Tensor | None, sigma: Tensor | float | None) -> dict[str, Tensor]:
-    if depths is None:
-        return {}
-    if sigma is None:
-        raise ValueError("measured_depths needs depth_sigma")
     given = {"measured_depths": depths, "depth_sigma": sigma}
-    return {name: _per_depth(name, x, like, used) for name, x in given.items()}
+    return {name: _per_depth(name, x, like, used) for name, x in given.items() if x is not None}
 
 
 def _check_cameras(poses: Tensor, intrinsics: Tensor) -> None:

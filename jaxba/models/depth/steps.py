@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 from jaxtyping import Float
 
 from jaxba.arrays import Array, grown, is_traced, look_up, where
@@ -83,7 +83,7 @@ def _clamped(x: Array, least: Array, most: Array) -> Array:
 
 def _dpvo(scene: DepthScene, fixed: Fixed, point_damping: Array, damping: Array, bounds: Array, limits: Array) -> Any:
     problem = _with_edges(scene, fixed, residual=_dpvo_residual, parameters=bounds)
-    added = Partial(reduced_diagonal_damping, damping, _RELATIVE_DAMPING)
+    added = partial(reduced_diagonal_damping, damping, _RELATIVE_DAMPING)
     values = stepped(problem, _relative_poses(problem), added, point_damping)
     return scene.with_values(values | {"points": _clamped(values["points"], *limits)})
 
@@ -101,8 +101,8 @@ def _droid(scene: DepthScene, fixed: Fixed, point_damping: Array) -> DepthScene:
     joint = _relative_poses(problem, scene.baseline)
     if fixed.points is True:
         poses = len(scene.extrinsics) if problem.variables["poses"].width == 6 else 0
-        return scene.with_values(stepped(problem, joint, Partial(_every_block_damping, poses), point_damping))
-    damping = Partial(diagonal_damping, _DROID_DAMPING, _RELATIVE_DAMPING)
+        return scene.with_values(stepped(problem, joint, partial(_every_block_damping, poses), point_damping))
+    damping = partial(diagonal_damping, _DROID_DAMPING, _RELATIVE_DAMPING)
     values = stepped(problem, joint, damping, point_damping + _DROID_LEAST_DAMPING)
     depths = where(values["points"] > _DROID_LARGEST, 0, values["points"])
     return scene.with_values(values | {"points": _clamped(depths, 0, np.inf)})
