@@ -13,7 +13,7 @@ import jaxba.torch
 from jaxba.models.workflows.covariance import Covariance
 
 TOPICS = {
-    "Models": "Scene DepthScene dpvo_step droid_step to_scene PoseGraph Fixed priors CameraModel Lens",
+    "Models": "Scene FeatureScene DepthScene dpvo_step droid_step to_scene PoseGraph Fixed priors CameraModel Lens",
     "Solving": "solve plan Result Status GradientStatus LevenbergMarquardt GaussNewton Implicit Unrolled",
     "Losses": "Squared Huber SoftL1 Cauchy Tukey GemanMcClure CustomLoss",
     "Your own factors": "Problem Variable Factor Slot Role Measures Manifold EUCLIDEAN ROTATION POSE",

@@ -19,6 +19,7 @@ from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
+from jaxba.models.scene.features import FeatureScene
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import plan, solve
 from jaxba.models.workflows.covariance import covariance
@@ -41,6 +42,7 @@ __all__ = [
     "CustomLoss",
     "DepthScene",
     "Factor",
+    "FeatureScene",
     "FileError",
     "Fixed",
     "GaussNewton",

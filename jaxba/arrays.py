@@ -123,6 +123,17 @@ def repeat_while[T](goes_on: Callable[[T], Array], step: Callable[[T], T], x: T)
     return x
 
 
+def fixed_point(step: Callable[[Array], Array], x: Array, most: int, tolerance: float) -> Array:
+    """`repeat`. Outside a trace, it stops once no entry moves by more than the tolerance."""
+    if is_traced(x):
+        return repeat(most, step, x)
+    for _ in range(most):
+        before, x = x, step(x)
+        if not is_traced(x) and not (abs(x - before) > tolerance).any():
+            break
+    return x
+
+
 def where_unmasked(mask: Array | None, function: Callable[..., Array], arguments: Any, harmless: Any) -> Array:
     """`function(*arguments)` with zeros for masked rows, whose arguments are swapped first so that no NaN arises."""
     if mask is None:

@@ -3,12 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, namespace, where
+from jaxba.arrays import Array, fixed_point, namespace, where
 from jaxba.geometry import lenses
 from jaxba.geometry.lenses import Lens
 
@@ -58,17 +56,22 @@ class CameraModel:
 
     def unproject(self, calibration: Float[Array, "... 4+k"], pixel: Float[Array, "... 2"]) -> Float[Array, "... 3"]:
         """The point at depth 1 that appears at `pixel`."""
+        coefficients = calibration[..., 4:]
         xy = distorted = (pixel - calibration[..., 2:4]) / self.focal(calibration)
+        xp = namespace(distorted)
+        nudge = xp.finfo(distorted.dtype).eps ** 0.5
 
-        def newton_step(_: int, xy: Array) -> Array:
-            value, derivative = jax.linearize(lambda xy: self.distort(xy, calibration[..., 4:]), xy)
-            axes = (jnp.zeros_like(xy).at[..., i].set(1) for i in range(2))
-            (a, c), (b, d), (u, v) = (jnp.unstack(x, axis=-1) for x in (*map(derivative, axes), value - distorted))
-            return xy - jnp.stack([d * u - b * v, a * v - c * u], -1) / (a * d - b * c)[..., None]
+        def newton_step(xy: Array) -> Array:
+            """By differences, which NumPy can take too. Their error changes the path, but not where it ends."""
+            value = self.distort(xy, coefficients)
+            moved = (xy + nudge * np.eye(2, dtype=xy.dtype)[i][(None,) * (xy.ndim - 1)] for i in range(2))
+            slopes = ((self.distort(x, coefficients) - value) / nudge for x in moved)
+            (a, c), (b, d), (u, v) = (xp.unstack(x, axis=-1) for x in (*slopes, value - distorted))
+            return xy - xp.stack([d * u - b * v, a * v - c * u], -1) / (a * d - b * c)[..., None]
 
         if self.distort is not lenses.no_distortion:
-            xy = jax.lax.fori_loop(0, 10, newton_step, jnp.asarray(distorted))
-        return self.lens.lift(xy, calibration[..., 4:])
+            xy = fixed_point(newton_step, distorted, 10, nudge)
+        return self.lens.lift(xy, coefficients)
 
     def adjustable(self) -> Bool[Array, "models 4+k"]:
         """For each of `members`, which numbers of the calibration can be refined."""

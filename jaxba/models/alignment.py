@@ -16,7 +16,7 @@ from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.problem import Problem
 
-_SCENE_FIELDS = "local_priors", "local_extrinsics", "local_points", "rig", "origin"
+_SCENE_FIELDS = "local_priors", "local_extrinsics", "local_points", "rig", "origin", "depth_fit"
 
 
 def _with_values[Model: (Scene, Problem)](model: Model, values: dict[str, Array]) -> Model:

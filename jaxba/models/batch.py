@@ -37,7 +37,7 @@ def _resized_scene(scene: Scene, resize: Resize) -> Scene:
     frames = "frames" if scene.rig else "images"
     rows = ("images", "points") if scene.image_index is None else ("observations",)
     axes: dict[str, Any] = {"camera_index": ("images",), "local_extrinsics": (frames,), "local_points": ("points",)}
-    axes |= dict.fromkeys(PER_OBSERVATION, rows)
+    axes |= dict.fromkeys(PER_OBSERVATION, rows) | {"depth_fit": ("images",)}
     if scene.calibration.ndim > 1:
         axes["calibration"] = ("cameras",)
     if scene.image_size is not None and scene.image_size.ndim == 2:
@@ -247,6 +247,8 @@ def unpad[Model: (Scene, DepthScene, PoseGraph, Problem)](padded: Model, origina
         like = Origin.at(np.zeros(3), original.local_extrinsics, original.local_points)
         changes["origin"] = padded.origin and jax.tree.map(cut, padded.origin, like)
         changes["local_priors"] = tuple(map(moved, padded.local_priors, original.local_priors))
+    if isinstance(original, Scene) and original.depth_fit is not None:
+        changes["depth_fit"] = cut(padded.depth_fit, original.depth_fit)
     if isinstance(original, Scene) and original.rig and padded.rig:
         changes["rig"] = dataclasses.replace(original.rig, cam_from_rig=padded.rig.cam_from_rig)
     return dataclasses.replace(original, **changes)

@@ -20,6 +20,7 @@ from jaxba.models.gauge import scene_rule
 from jaxba.models.gauge.graph_rule import with_angles_wrapped, with_first_poses_held
 from jaxba.models.gauge.roles import Measures, Role, measures
 from jaxba.models.pose_graph.graph import PoseGraph
+from jaxba.models.scene.features import FeatureScene
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.checks import check_closures, check_structure, first_fault, looks_suspicious
 from jaxba.solver.devices.split import Devices
@@ -80,7 +81,7 @@ def _aligning[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
 
 @_aligning
-def solve[Model: (Scene, DepthScene, PoseGraph, Problem)](
+def solve[Model: (Scene, FeatureScene, DepthScene, PoseGraph, Problem)](
     model: Model,
     *,
     loss: Loss | None = None,
@@ -98,7 +99,7 @@ def solve[Model: (Scene, DepthScene, PoseGraph, Problem)](
     """Minimises 1/2 sum of weight * loss(|r|^2). It works under `jit`, `vmap`, `grad` and `jvp`.
 
     Args:
-        model: A `Scene`, a `DepthScene`, a `PoseGraph` or a `Problem`.
+        model: A `Scene`, a `FeatureScene`, a `DepthScene`, a `PoseGraph` or a `Problem`.
         loss: A robust loss such as `Huber(1.0)`. The default is least squares.
         fixed: What to hold still. By default, only the principal point.
         max_iterations: The most steps to try in this call, rejected ones included.
@@ -138,7 +139,9 @@ solve_unaligned = inspect.unwrap(solve)
 
 
 def plan(
-    model: Scene | DepthScene | PoseGraph | Problem, linear_solver: str = "auto", devices: Devices | None = None
+    model: Scene | FeatureScene | DepthScene | PoseGraph | Problem,
+    linear_solver: str = "auto",
+    devices: Devices | None = None,
 ) -> Plan:
     """Analyses a model's graph on the host. Pass it to `solve` where the same indices are traced, as under `jit`."""
     problem = as_problem(model, None)

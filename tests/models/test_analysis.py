@@ -74,7 +74,7 @@ def comes_back_from_outliers(truth, seed, **options):
     assert f"{result.dropped.error.sum():,} by error" in str(result)
 
 
-@pytest.mark.parametrize("anneal", [1, 16])
+@pytest.mark.parametrize("anneal", [1, 4, 16])
 @pytest.mark.slow
 def test_heavy_outliers(anneal):
     comes_back_from_outliers(synthetic.collection(12, 800, track_length=6)[1], 0, anneal=anneal)

@@ -149,7 +149,10 @@ def solve(
     report: Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a page about the solve.")] = None,
     loss: Annotated[str | None, typer.Option(help=f"squared, or NAME:SCALE in pixels: {', '.join(LOSSES)}.")] = None,
     max_iterations: Annotated[int, typer.Option(min=0)] = 100,
-    tolerance: Annotated[float, typer.Option(min=0, help="Stop at this relative change of the cost.")] = 1e-6,
+    tolerance: Annotated[
+        float | None,
+        typer.Option(min=0, help="Stop at this relative change of the cost: 1e-6, or 1e-4 with --max-error."),
+    ] = None,
     fix: Annotated[list[choices.Part] | None, _held("PART", f"Hold all {', '.join(choices.Part)}.")] = None,
     fix_image: Annotated[list[str] | None, _held("NAME_OR_ID", "Hold an image's pose, or a graph's.")] = None,
     fix_camera: Annotated[list[str] | None, _held("ID", "Hold a camera's intrinsics.")] = None,
@@ -164,12 +167,15 @@ def solve(
     position_loss: Annotated[
         str, typer.Option(help="As --loss, for position priors, with the scale in standard deviations.")
     ] = "cauchy:2.8",
-    max_error: Annotated[float | None, typer.Option(metavar="PIXELS", help="Drop outliers, and solve again.")] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="PIXELS", help="Drop outliers, and recover lost points and images.")
+    ] = None,
     min_angle: Annotated[
         float | None, typer.Option(metavar="DEGREES", help="With --max-error; 1.5 by default.")
     ] = None,
     anneal: Annotated[
-        float | None, typer.Option(metavar="FACTOR", help="With --max-error, widen the loss at first.")
+        float | None,
+        typer.Option(metavar="FACTOR", help="With --max-error, how much wider the first loss is; 4 by default."),
     ] = None,
     linear_solver: LinearSolver = LinearSolver["auto"],
     precision: Precision = Precision["auto"],
@@ -188,7 +194,7 @@ def solve(
     options: dict[str, Any] = {
         "loss": loss and choices.loss(loss),
         "max_iterations": max_iterations,
-        "tolerance": tolerance,
+        **({} if tolerance is None else {"tolerance": tolerance}),
         "linear_solver": linear_solver.value,
         "precision": precision.value,
         "devices": devices,

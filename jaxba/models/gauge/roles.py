@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array
+from jaxba.arrays import Array, namespace
 from jaxba.geometry import se3
 from jaxba.geometry.similarity import Similarity
 from jaxba.solver.manifolds import EUCLIDEAN, POSE
@@ -23,6 +23,7 @@ class Role(enum.Enum):
         MOUNT: Camera-from-rig poses, on `POSE` too.
         POINT: Positions in the world, `[n, 3]`, on the manifold `EUCLIDEAN`.
         INVERSE_DEPTH: `[n, 1]`, each in the axes of some camera.
+        DEPTH_FIT: `[n, 2]`, a scale and a shift that turn lengths of the world into units of their own.
         BODY: The world-from-body poses of a pose graph.
         INVARIANT: What no such change affects, such as a calibration. Only this role may occur twice in a problem.
     """
@@ -31,6 +32,7 @@ class Role(enum.Enum):
     MOUNT = enum.auto()
     POINT = enum.auto()
     INVERSE_DEPTH = enum.auto()
+    DEPTH_FIT = enum.auto()
     BODY = enum.auto()
     INVARIANT = enum.auto()
 
@@ -56,7 +58,7 @@ class Measures(enum.Enum):
 # What ties a problem to the world's frame, and the shape of a row's data.
 IN_THE_WORLD: dict[Any, Any] = {Measures.POSITION: (3,), Measures.DIRECTION: (6,), Measures.ORIENTATION: (3, 3)}
 _MANIFOLDS = {Role.CAMERA: POSE, Role.MOUNT: POSE, Role.POINT: EUCLIDEAN}
-_SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,)}
+_SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,), Role.DEPTH_FIT: (2,)}
 
 
 def scene_names(problem: Problem) -> dict[Role, str]:
@@ -107,4 +109,6 @@ def moved(role: enum.Enum | None, values: Float[Array, "..."], similarity: Simil
             return se3.from_parts(values[..., :3], similarity.scale[..., None] * values[..., 3])
         case Role.INVERSE_DEPTH:
             return values / similarity.scale[..., None]
+        case Role.DEPTH_FIT:
+            return namespace(values, similarity).stack([values[..., 0] / similarity.scale, values[..., 1]], -1)
     return values

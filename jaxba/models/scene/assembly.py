@@ -41,6 +41,7 @@ def scene_fields(
     baseline: Array | None = None,
     measured_depths: Array | None = None,
     depth_sigma: Array | None = None,
+    relative_depths: bool = False,
     cam_from_rig: Array | None = None,
     frame_index: Array | None = None,
     sensor_index: Array | None = None,
@@ -79,6 +80,8 @@ def scene_fields(
     rows = inputs.row_options(shape, weights, information, mask, covariance)
     rows |= measured_pair(shape, right_x=right_x, baseline=baseline)
     rows |= measured_pair(shape, measured_depths=measured_depths, depth_sigma=depth_sigma)
+    if relative_depths and measured_depths is None:
+        raise ValueError("relative_depths needs measured_depths")
     inputs.check_range("camera_index", camera_index, cameras)
     inputs.check_range("image_index", image_index, images, rows["mask"])
     inputs.check_range("point_index", point_index, len(points), rows["mask"])
@@ -93,6 +96,7 @@ def scene_fields(
         "image_index": image_index,
         "point_index": point_index,
         "camera_index": camera_index,
+        "depth_fit": np.zeros((images, 2), pixels.dtype) if relative_depths else None,
         "image_size": image_size,
         "rig": rig,
         "local_priors": relative_to(origin, priors),

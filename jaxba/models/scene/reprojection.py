@@ -18,15 +18,18 @@ class Reprojection:
 
     The arguments are the pose, on a rig the camera from the rig, then the calibration, the point and the measurement.
     That is a pixel, followed by (right x, baseline) if `stereo` and (depth, 1 / sigma) if `ranged`. Each pair adds an
-    entry to the residual, which is zero where the pair's second number is.
+    entry to the residual, which is zero where the pair's second number is. If depths are `relative`, their scale and
+    shift come before the calibration.
     """
 
     model: CameraModel
     stereo: bool = False
     ranged: bool = False
+    relative: bool = False
 
     def __call__(self, *arguments: Array) -> Float[Array, "... 2+"]:
         *poses, calibration, point, measured = arguments
+        fit = poses.pop() if self.relative else None
         point, pixel = _in_camera(poses, point), measured[..., :2]
         xp, errors = namespace(point, measured), [self.model.residual(calibration, point, pixel)]
         if self.stereo:
@@ -35,7 +38,9 @@ class Reprojection:
             error = self.model.project(calibration, shifted)[..., 0] - right_x
             errors.append(xp.where(baseline != 0, error, 0)[..., None])
         if self.ranged:
-            errors.append(((self.model.depth(calibration, point) - measured[..., -2]) * measured[..., -1])[..., None])
+            depth = self.model.depth(calibration, point)
+            depth = depth if fit is None else fit[..., 0] * depth + fit[..., 1]
+            errors.append(((depth - measured[..., -2]) * measured[..., -1])[..., None])
         return xp.concatenate(errors, -1) if errors[1:] else errors[0]
 
 
@@ -44,10 +49,11 @@ class Depth:
     """How far in front of the camera the point is, from the arguments of `Reprojection`."""
 
     model: CameraModel
+    relative: bool = False
 
     def __call__(self, *arguments: Array) -> Float[Array, "..."]:
         *poses, calibration, point, _ = arguments
-        return self.model.depth(calibration, _in_camera(poses, point))
+        return self.model.depth(calibration, _in_camera(poses[:-1] if self.relative else poses, point))
 
 
 def _in_camera(poses: list[Float[Array, "... 3 4"]], point: Float[Array, "... 3"]) -> Float[Array, "... 3"]:

@@ -16,6 +16,7 @@ from jaxba.models.catalog import Catalog, Ticket
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
 from jaxba.models.scene.assembly import PER_OBSERVATION, scene_fields
+from jaxba.models.scene.depth_fit import fitted
 from jaxba.models.scene.origin import Origin
 from jaxba.models.scene.priors import Prior, relative_to
 from jaxba.models.scene.reprojection import CALIBRATION, Depth, Reprojection
@@ -50,6 +51,7 @@ class Scene:
     baseline: Float[Array, "*observations"] | None
     measured_depths: Float[Array, "*observations"] | None
     depth_sigma: Float[Array, "*observations"] | None
+    depth_fit: Float[Array, "images 2"] | None  # with relative depths: measured = scale * depth + shift
     image_size: Int[Array, "*cameras 2"] | None
     rig: Rig | None
     local_priors: tuple[Prior, ...]
@@ -91,6 +93,8 @@ class Scene:
             baseline: A number or `[observations]`: how far the right camera is along x.
             measured_depths: `[observations]`, from a depth sensor, or 0 or NaN. It needs `depth_sigma`.
             depth_sigma: A number or `[observations]`: the error in depth that counts as much as one pixel.
+            relative_depths: Whether each image's `measured_depths` have an unknown scale and shift, as a network's do.
+                They are solved for, as `depth_fit`. `depth_sigma` is in the units of the measurements.
             cam_from_rig: `[sensors, 3, 4]`. With it, `extrinsics` is `[frames, 3, 4]`, rig from world.
             frame_index: `[images]`, the frame of each image on a rig.
             sensor_index: `[images]`. The default is `camera_index`.
@@ -109,7 +113,8 @@ class Scene:
         pixels = inputs.shaped("pixels", inputs.floats(pixels), ("observations", 2))
         image_index = inputs.indices("image_index", image_index, len(pixels))
         point_index = inputs.indices("point_index", point_index, len(pixels))
-        return cls(**scene_fields(extrinsics, intrinsics, points, pixels, image_index, point_index, **options))
+        fields = scene_fields(extrinsics, intrinsics, points, pixels, image_index, point_index, **options)
+        return cls(**fields).with_depths_fitted()
 
     @classmethod
     def from_tracks(
@@ -132,7 +137,8 @@ class Scene:
             scene = jaxba.Scene.from_tracks(*arrays, mask=visible)
             assert scene.residuals().shape == (4, 50, 2)
         """
-        return cls(**scene_fields(extrinsics, intrinsics, points, inputs.floats(tracks), None, None, **options))
+        fields = scene_fields(extrinsics, intrinsics, points, inputs.floats(tracks), None, None, **options)
+        return cls(**fields).with_depths_fitted()
 
     @property
     def extrinsics(self) -> Float[Array, "images 3 4"]:
@@ -143,6 +149,11 @@ class Scene:
     def rig_from_world(self) -> Float[Array, "frames 3 4"]:
         """The poses of a rig's frames. Without a rig, each image is a frame."""
         return self.origin.world_poses(self.local_extrinsics) if self.origin else self.local_extrinsics
+
+    @property
+    def local_poses(self) -> Float[Array, "images 3 4"]:
+        """`extrinsics`, relative to the origin that a far scene keeps its arrays about."""
+        return self.rig.image_poses(self.local_extrinsics) if self.rig else self.local_extrinsics
 
     @property
     def frame_index(self) -> Int[Array, "images"]:
@@ -191,6 +202,7 @@ class Scene:
         names = "intrinsics", "points", "camera_index", "image_size", "model", "distortion", "priors", *PER_OBSERVATION
         arguments = {name: getattr(self, name) for name in names} | {"catalog": self.ticket}
         arguments["extrinsics"] = self.rig_from_world
+        arguments["relative_depths"] = self.depth_fit is not None and changes.get("measured_depths", 1) is not None
         if "covariance" in changes:
             del arguments["information"]
         if len(self.model.members) > 1 and changes.get("model", self.model) == self.model:
@@ -217,9 +229,20 @@ class Scene:
         if "extrinsics" in changes or "points" in changes:
             return scene
         kept = {name: getattr(self, name) for name in ("local_extrinsics", "local_points", "origin", "local_priors")}
+        if not changes.keys() & {"measured_depths", "relative_depths", "cam_from_rig"}:
+            kept["depth_fit"] = self.depth_fit
         if "priors" in changes:
             kept["local_priors"] = relative_to(self.origin, tuple(changes["priors"] or ()))
         return dataclasses.replace(scene, **kept)
+
+    def with_depths_fitted(self) -> "Scene":
+        """With `depth_fit` estimated anew from where the points are now, if the depths are relative."""
+        if self.depth_fit is None:
+            return self
+        active = np.ones(self.pixels.shape[:-1], bool) if self.mask is None else self.mask
+        rows = self.measured_depths, active, self.observation_indices()[0]
+        with np.errstate(all="ignore"):
+            return dataclasses.replace(self, depth_fit=fitted(self.depths(), *rows, len(self.camera_index)))
 
     def residuals(self) -> Float[Array, "*observations 2"]:
         """Projected less observed pixels. Masked observations give zeros.
@@ -230,10 +253,13 @@ class Scene:
 
     def depths(self) -> Float[Array, "*observations"]:
         """Each observed point's z in its camera or, with a wide lens, its distance. Masked observations give zeros."""
-        return self._per_observation(Depth(self.model))
+        return self._per_observation(self._depth())
 
     def _residual(self) -> Reprojection:
-        return Reprojection(self.model, self.right_x is not None, self.measured_depths is not None)
+        return Reprojection(self.model, *(x is not None for x in (self.right_x, self.measured_depths, self.depth_fit)))
+
+    def _depth(self) -> Depth:
+        return Depth(self.model, self.depth_fit is not None)
 
     def _measurements(self) -> Float[Array, "*observations 2+"]:
         xp, pairs = namespace([getattr(self, name) for name in PER_OBSERVATION]), []
@@ -260,13 +286,13 @@ class Scene:
         xp = namespace(self._values(), self.pixels, self.camera_index, self.image_index, self.point_index, self.rig)
         images, points = self.observation_indices()
         values, measured = self._values(), self._measurements()
-        poses = self.rig.image_poses(values["poses"]) if self.rig else values["poses"]
         calibrations = xp.take(values["cameras"], self.camera_index, 0, mode="clip")
+        per_image: list[Any] = [(self.local_poses, np.eye(3, 4)), (self.depth_fit, np.ones(2))]
+        per_image = [x for x in (*per_image, (calibrations, np.arange(calibrations.shape[-1]) < 2)) if x[0] is not None]
 
         def evaluate(images: Array, points: Array, measured: Array, mask: Array | None) -> Array:
-            tables = (poses, images), (calibrations, images), (values["points"], points)
-            arguments = [*(look_up(table, index) for table, index in tables), measured]
-            harmless = np.eye(3, 4), np.arange(calibrations.shape[-1]) < 2, np.ones(3), np.zeros(measured.shape[-1])
+            arguments = [*(look_up(x, images) for x, _ in per_image), look_up(values["points"], points), measured]
+            harmless = *(x for _, x in per_image), np.ones(3), np.zeros(measured.shape[-1])
             return where_unmasked(mask, function, arguments, harmless)
 
         rows = images, points, measured, self.mask
@@ -285,11 +311,12 @@ class Scene:
     def _values(self) -> dict[str, Array]:
         cameras = self.calibration.reshape(-1, self.calibration.shape[-1])
         values = {"poses": self.local_extrinsics, "cameras": cameras, "points": self.local_points}
+        values |= {} if self.depth_fit is None else {"depth_fit": self.depth_fit}
         return values | {"rigs": self.rig.cam_from_rig} if self.rig else values
 
     def to_problem(self, fixed: Fixed | None = None) -> Problem:
-        """The scene as variables "poses", "cameras", "points" and, on a rig, "rigs", with a factor for the observations
-        and one for each prior. You can add your own."""
+        """The scene as variables "poses", "cameras", "points" and maybe "rigs" and "depth_fit", with a factor for the
+        observations and one for each prior. You can add your own."""
         fixed, values, rig = fixed or Fixed(), self._values(), self.rig
         images, grid = len(self.camera_index), self.image_index is None
         variables = {
@@ -305,9 +332,13 @@ class Scene:
         if rig:
             variables["rigs"] = Variable(values["rigs"], POSE, role=Role.MOUNT, **fixed.sensors(rig))
             poses = [Slot("poses", rig.frame_index), Slot("rigs", rig.sensor_index)]
+        if self.depth_fit is not None:
+            variables["depth_fit"] = Variable(self.depth_fit, role=Role.DEPTH_FIT)
+            poses.append(Slot("depth_fit", np.arange(images, dtype=np.int32)))
         points = Slot("points", np.zeros(images, np.int32) if grid else self.point_index)
         data = self._measurements()
-        has_length = (data[..., 3::2] != 0).any(-1) if data.shape[-1] > 2 else None
+        lengths = data[..., 3 : None if self.depth_fit is None else -2 : 2]
+        has_length = (lengths != 0).any(-1) if lengths.shape[-1] else None
         factor = Factor(
             self._residual(),
             (*poses, Slot("cameras", self.camera_index), points),
@@ -317,7 +348,7 @@ class Scene:
             mask=self.mask,
             groups=self.image_index,
             grid=grid,
-            depth=Depth(self.model),
+            depth=self._depth(),
             measures=Measures.SHAPE if has_length is None else Measures.LENGTH,
             has_length=has_length,
         )
@@ -330,6 +361,7 @@ class Scene:
             cameras = xp.where(np.arange(cameras.shape[1])[None] == 1, self.model.focal(cameras)[:, 1:], cameras)
         rig = self.rig and dataclasses.replace(self.rig, cam_from_rig=values["rigs"])
         geometry = {"local_extrinsics": values["poses"], "local_points": values["points"]}
+        geometry["depth_fit"] = values.get("depth_fit")
         return dataclasses.replace(self, calibration=cameras.reshape(self.calibration.shape), rig=rig, **geometry)
 
     def __repr__(self) -> str:

@@ -71,9 +71,8 @@ class Diagnosis:
         That is the widest angle of any pair if the cameras are on a line, and never less than half of it.
         """
         (_, images, points), scene = self._rows, self.scene
-        poses = scene.rig.image_poses(scene.local_extrinsics) if scene.rig else scene.local_extrinsics
         with np.errstate(all="ignore"):
-            rays = np.float64(scene.local_points[points] - se3.center(poses)[images])
+            rays = np.float64(scene.local_points[points] - se3.center(scene.local_poses)[images])
             rays = np.nan_to_num(rays / np.linalg.norm(rays, axis=1, keepdims=True))
         chosen = np.zeros((len(scene.local_points), 3))
         chosen[points] = rays

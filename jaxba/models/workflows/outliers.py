@@ -1,4 +1,4 @@
-"""Solving with heavy outliers: solve, drop what does not fit, and solve again."""
+"""Solving with heavy outliers, and from a rough start."""
 
 import dataclasses
 import math
@@ -11,12 +11,18 @@ from jaxtyping import Bool
 
 from jaxba.arrays import Array, is_traced, pytree
 from jaxba.geometry.losses import Cauchy, Loss, ScaledLoss
+from jaxba.models.scene.assembly import PER_OBSERVATION
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import solve, with_shared_plan
 from jaxba.models.workflows.diagnostics import MIN_ANGLE, Diagnosis, counted
-from jaxba.solver.result import Result, continued
+from jaxba.models.workflows.recovery import Movable, reregistered, retriangulated, support
+from jaxba.solver.result import Result
 
-_ROUNDS = 3
+# The first solve takes all observations. Each of the next takes those within `_GATE` times the largest error, with a
+# loss `_WIDE` times as wide as the last one's, until no more than the share `_SETTLED` of them comes or goes. They are
+# short, since finding lost points again gains more than iterating on the others.
+_GATE, _WIDE, _SETTLED = 2, 4, 0.001
+_EARLY_SOLVES, _EARLY_ITERATIONS, _EARLY_TOLERANCE = 3, 6, 1e-3
 
 
 @pytree
@@ -51,15 +57,59 @@ class FilteredResult(Result[Scene]):
     __repr__ = __str__
 
 
-def _judge(scene: Scene, max_error: float, min_depth: float, min_angle: float, points_fixed: Array) -> Dropped:
-    given = counted(scene)
+def _judge(scene: Scene, max_error: float, min_depth: float, min_angle: float, free: Bool[Array, "points"]) -> Dropped:
     with np.errstate(all="ignore"):
-        depth = given & ~(scene.depths() > min_depth)
-        error = given & ~depth & ~(np.linalg.norm(scene.residuals(), axis=-1) <= max_error)
-    rest = given & ~depth & ~error
+        depth = ~(scene.depths() > min_depth)
+        error = ~depth & ~(np.linalg.norm(scene.residuals(), axis=-1) <= max_error)
+    rest = ~depth & ~error
     diagnosis = Diagnosis(dataclasses.replace(scene, mask=rest))
-    weak = (diagnosis.angles < min_angle) & ~diagnosis.has_depth & ~points_fixed
-    return Dropped(depth, error, rest & weak.take(scene.observation_indices()[1], mode="clip"))
+    weak = (diagnosis.angles < min_angle) & ~diagnosis.has_depth & free
+    return Dropped(depth, error, rest & weak[scene.point_index])
+
+
+def _verified(scene: Scene, fits: Bool[Array, "observations"], movable: Movable) -> Bool[Array, "observations"]:
+    """Those that fit, but for the points that only two views agree on while another does not.
+
+    Two rays meet by chance, or for the wrong poses, so such points would confirm whatever the poses are now.
+    """
+    doubtful = (support(scene, fits) < 3) & (support(scene, ~fits) > 0)
+    return fits & ~(doubtful & movable.points[scene.point_index])
+
+
+def _per_observation(scene: Scene) -> dict[str, Any]:
+    return {name: getattr(scene, name) for name in PER_OBSERVATION}
+
+
+class _Solves:
+    """Solves a list of observations again and again, as the scene that the caller gave, and keeps one result."""
+
+    def __init__(self, given: Scene, solver: Callable[..., Result[Scene]], options: dict[str, Any]) -> None:
+        self.solver, self.options, self.rows = solver, with_shared_plan(given, options), counted(given)
+        self.given = dataclasses.replace(given, mask=np.ones_like(self.rows) if given.mask is None else given.mask)
+        # This checks the input, takes it to the frame of its priors, and measures its cost.
+        self.result = solver(self.given, **self.options | {"max_iterations": 0})
+        self.fresh_control = self.result.control
+        arrays = _per_observation(given) | dict(zip(("image_index", "point_index"), given.observation_indices()))
+        self.start = dataclasses.replace(self.result.solution, **jax.tree.map(lambda x: x[self.rows], arrays))
+
+    def spread(self, listed: Bool[Array, "observations"]) -> Bool[Array, "*observations"]:
+        whole = np.zeros_like(self.rows)
+        whole[self.rows] = listed
+        return whole
+
+    def solve(self, scene: Scene, kept: Bool[Array, "observations"], **changes: Any) -> Scene:
+        mask = self.given.mask & ~self.spread(~kept)
+        masked = dataclasses.replace(scene, **_per_observation(self.given) | {"mask": mask})
+        # The damping begins again, but a scene that has proved ill-conditioned keeps its stronger linear solver.
+        control = dataclasses.replace(self.fresh_control, ill_conditioned=self.result.control.ill_conditioned)
+        resume = dataclasses.replace(self.result, solution=masked, control=control)
+        self.result = self.solver(masked, **self.options | changes | {"resume": resume})
+        return dataclasses.replace(self.result.solution, **_per_observation(scene))
+
+    def solve_briefly(self, scene: Scene, kept: Bool[Array, "observations"], scale: float) -> Scene:
+        iterations = min(self.options["max_iterations"], _EARLY_ITERATIONS)
+        tolerance = max(self.options["tolerance"], _EARLY_TOLERANCE)
+        return self.solve(scene, kept, loss=Cauchy(scale), max_iterations=iterations, tolerance=tolerance)
 
 
 def solve_and_filter(
@@ -68,58 +118,51 @@ def solve_and_filter(
     max_error: float = 4.0,
     min_depth: float = 0.0,
     min_angle: float = MIN_ANGLE,
-    anneal: float = 1.0,
+    anneal: float = 4.0,
     loss: Loss | None = None,
     solver: Callable[..., Result[Scene]] = solve,
     **options: Any,
 ) -> FilteredResult:
-    """Solves, masks the observations that do not fit, and solves again, until the mask settles or three times.
+    """Solves a scene that has wrong observations, and maybe a rough start, and masks those that do not fit.
 
-    Each round judges all observations anew, so one that was dropped can return. It runs outside `jit`.
+    Between its solves it triangulates lost points and registers lost images again, and judges all observations anew,
+    so one that it dropped can return. It runs outside `jit`.
 
     Args:
         max_error: In pixels.
         min_depth: In the scene's units.
         min_angle: A point whose remaining rays span less than this, in radians, loses them too.
-        anneal: The loss's scale starts this many times larger, and shrinks by at most 4 times a stage.
-            It helps where the start is many scales off.
-        loss: The default is `Cauchy(max_error / 4)`.
+        anneal: The first solve takes Cauchy's loss, with a scale this many times that of `loss`.
+        loss: Of the last solve. The default is `Cauchy(max_error / 4)`.
         solver: Stands in for `solve`.
-        **options: As for `solve`. `max_iterations` holds for each stage.
+        **options: As for `solve`. `max_iterations` holds for each solve, and `tolerance` is 1e-4 by default.
     """
     if not isinstance(scene, Scene) or is_traced(scene):
         raise TypeError("solve_and_filter takes a Scene, outside jit")
     if not (max_error > 0 and min_angle >= 0 and 1 <= anneal < math.inf):
         raise ValueError("max_error must be positive, min_angle at least 0, and anneal at least 1")
     loss = loss or Cauchy(min(max_error, 1e6) / 4)
-    if anneal > 1 and not isinstance(loss, ScaledLoss):
-        raise ValueError("anneal needs a loss with a scale, such as Cauchy")
-    scene = jax.device_get(scene)
-    given = np.ones(scene.pixels.shape[:-1], bool) if scene.mask is None else scene.mask
-    points_fixed = ~scene.to_problem(options.get("fixed")).variables["points"].unfixed().any(1)
-    options = with_shared_plan(scene, options)
-    results: list[Result[Scene]] = []
+    scale = float(loss.scale) if isinstance(loss, ScaledLoss) else min(max_error, 1e6) / 4
+    solves = _Solves(jax.device_get(scene), solver, {"max_iterations": 100, "tolerance": 1e-4, "loss": loss} | options)
+    start, movable, gate = solves.start, Movable.of(solves.given, options.get("fixed")), _GATE * max_error
 
-    def stage(mask: Array, widening: float, **more: Any) -> Scene:
-        start = dataclasses.replace(results[-1].solution if results else scene, mask=mask)
-        widened = type(loss)(loss.scale * widening) if isinstance(loss, ScaledLoss) else loss
-        results.append(solver(start, loss=widened, **options | more))
-        return dataclasses.replace(results[-1].solution, mask=given)
+    def recovered(scene: Scene, limit: float) -> tuple[Scene, Array, bool]:
+        scene, errors = retriangulated(scene, movable, limit / 2, min(limit, 1e6) / 4)
+        if not (moved := reregistered(scene, errors, start, movable, gate)):
+            return scene, errors, False
+        return *retriangulated(moved.with_depths_fitted(), movable, limit / 2, min(limit, 1e6) / 4), True
 
-    # Only the last solve needs the full tolerance.
-    rough = {"tolerance": max(options.get("tolerance", 0), 1e-4)}
-    for widening in np.geomspace(anneal, 1, 1 + math.ceil(math.log(anneal, 4))).tolist():
-        solved = stage(given, widening, **rough)
-    earlier = None
-    for remaining in reversed(range(_ROUNDS)):
-        dropped = _judge(solved, max_error, min_depth, min_angle, np.asarray(points_fixed))
-        if dropped.any.any() and dropped.any[counted(scene)].all():
-            raise ValueError(f"nothing would be left after dropping {dropped}")
-        last = not remaining or np.array_equal(dropped.any, earlier)  # type: ignore[arg-type]
-        solved, earlier = stage(given & ~dropped.any, 1.0, **({} if last else rough)), dropped.any
-        if last:
+    scene, kept = retriangulated(start, movable, max_error, None)[0].with_depths_fitted(), counted(start)
+    scene = solves.solve_briefly(scene, kept, anneal * scale)
+    for _ in range(_EARLY_SOLVES):
+        scene, errors, moved = recovered(scene, gate)
+        earlier, kept = kept, _verified(scene, errors <= gate, movable)
+        if not moved and (kept != earlier).sum() <= _SETTLED * len(kept):
             break
-    whole = results[0]
-    for later in results[1:]:
-        whole = continued(whole, later)
-    return FilteredResult(**vars(whole), dropped=dropped)
+        scene = solves.solve_briefly(scene, kept, _WIDE * scale)
+    scene = recovered(scene, max_error)[0]
+    dropped = _judge(scene, max_error, min_depth, min_angle, movable.points)
+    if dropped.any.size and dropped.any.all():
+        raise ValueError(f"nothing would be left after dropping {dropped}")
+    solves.solve(scene, ~dropped.any)
+    return FilteredResult(**vars(solves.result), dropped=jax.tree.map(solves.spread, dropped))

@@ -1,77 +1,106 @@
-"""Points from poses and tracks."""
+"""Points from poses and their observations."""
 
 import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
-from jaxba.arrays import Array, exact_products, is_traced, positive, where, where_unmasked
+from jaxba.arrays import Array, add_at, all_finite, cast_floats, is_traced, look_up, namespace, where, where_unmasked
 from jaxba.geometry import se3, so3
+from jaxba.geometry.intersection import Rays, intersect
 from jaxba.models import inputs
-from jaxba.models.batch import pad_to_standard
 from jaxba.models.scene.scene import Scene
-from jaxba.solver.programs.store import is_inside_jit, run_for_host
 
 
 def triangulate(
     extrinsics: Float[Array, "images 3 4"],
     intrinsics: Float[Array, "*cameras 3 3"],
-    tracks: Float[Array, "images points 2"],
+    tracks: Float[Array, "images points 2"] | Float[Array, "observations 2"],
+    *,
+    image_index: Int[Array, "observations"] | None = None,
+    point_index: Int[Array, "observations"] | None = None,
+    point_count: int | None = None,
+    scale: float | None = None,
     **options: Any,
 ) -> Float[Array, "points 3"]:
-    """For each track, the point with the least weighted squared angle to its rays. It is differentiable.
+    """For each track, the point that most of its rays agree on. It is differentiable.
 
-    A track whose rays are parallel, as with one view, gives a finite point on them; one with no view gives a finite
-    point too. The keywords are those of `Scene.from_tracks`. Per-axis information counts by its mean.
+    It takes the best of ten pairs of rays, and refines it on Cauchy's loss of the angles to all. Rays that do not meet
+    in front, as with one view, give a point at the scene's usual distance, and a track with no view some finite point.
+
+    Args:
+        tracks: `[images, points, 2]` or, with `image_index` and `point_index`, a list of pixels `[observations, 2]`.
+        point_count: For a list. By default, one more than the largest index, which must then be concrete.
+        scale: Of the loss, in pixels. By default, about three times the noise that pairs of rays show over all tracks.
+        **options: As for `Scene.from_tracks`. Per-axis information counts by its mean.
 
     Example:
         _, truth = jaxba.synthetic.tracks(images=8, points=100)
-        points = jaxba.triangulate(truth.extrinsics, truth.intrinsics, truth.pixels)
+        tracks = truth.pixels.copy()
+        tracks[0] += 100  # wrong in one image
+        points = jaxba.triangulate(truth.extrinsics, truth.intrinsics, tracks)
         assert abs(points - truth.points).max() < 0.05
     """
-    tracks = inputs.shaped("tracks", inputs.floats(tracks), ("images", "points", 2))
-    scene = Scene.from_tracks(extrinsics, intrinsics, np.zeros((tracks.shape[1], 3), tracks.dtype), tracks, **options)
-    poses = scene.extrinsics
+    if not (scale is None or is_traced(scale) or 0 < scale < np.inf):
+        raise ValueError(f"scale must be positive and finite, got {scale}")
+    pixels = inputs.floats(tracks)
+    if image_index is None and point_index is None:
+        points = np.zeros((inputs.shaped("tracks", pixels, ("images", "points", 2)).shape[1], 3), pixels.dtype)
+        scene = Scene.from_tracks(extrinsics, intrinsics, points, pixels, **options)
+    elif image_index is None or point_index is None or (point_count is None and is_traced(point_index)):
+        raise ValueError("a list of observations needs image_index and point_index, and under jit also point_count")
+    else:
+        count = np.max(np.asarray(point_index), initial=-1) + 1 if point_count is None else point_count
+        points = np.zeros((int(count), 3), pixels.dtype)
+        scene = Scene.from_observations(extrinsics, intrinsics, points, image_index, point_index, pixels, **options)
+    if not scene.pixels.size:
+        return points
+
+    poses, dtype = scene.extrinsics, np.result_type(scene.local_extrinsics.dtype, pixels.dtype)
     # Host poses are centred in float64, because jit may round them.
     origin = np.zeros(3, poses.dtype)
     if isinstance(poses, np.ndarray) and (registered := so3.is_near_rotation(poses[..., :3])).any():
         origin = np.median(se3.center(poses[registered]), 0)
         poses = se3.from_parts(poses[..., :3], se3.apply(poses, origin[None]))
     scene = dataclasses.replace(scene, local_extrinsics=poses, origin=None, rig=None, ticket=None, local_priors=())
-    if is_traced(scene) or is_inside_jit():
-        return jax.jit(_intersect)(scene) + origin[None]
-    return run_for_host(_intersect, pad_to_standard(jax.device_get(scene)))[: tracks.shape[1]] + origin
+    if is_traced(scene, scale):
+        return jax.jit(intersected)(scene, None, scale)[0] + origin[None]
+    with np.errstate(all="ignore"):
+        found = intersected(cast_floats(jax.device_get(scene), np.float64), None, scale)[0]
+    return np.ascontiguousarray(found + origin, np.result_type(dtype, origin.dtype))
 
 
-@exact_products
-def _intersect(scene: Scene) -> Float[Array, "points 3"]:
-    dtype = jnp.result_type(scene.local_extrinsics, scene.pixels)
-    mask = jnp.ones(scene.pixels.shape[:2], bool) if scene.mask is None else scene.mask
-    weights = jnp.where(mask, jnp.ones((), dtype) if scene.weights is None else scene.weights, 0)
-    if scene.information is not None:
-        axes = scene.information if scene.information.ndim == 3 else jnp.diagonal(scene.information, 0, 2, 3)
-        weights *= where(mask, axes, 0).mean(2)
-    poses = where(mask.any(1), scene.local_extrinsics, jnp.eye(3, 4, dtype=dtype)[None])
-    calibrations = scene.calibration.reshape(-1, scene.calibration.shape[-1])[scene.camera_index][:, None]
-    harmless = np.r_[1.0, 1.0, np.zeros(calibrations.shape[-1] - 2)], np.zeros(2)
-    rays = where_unmasked(mask, scene.model.unproject, (calibrations, scene.pixels), harmless)
-    rays = so3.apply(poses[:, None, :, :3].mT, rays / jnp.sqrt(jnp.maximum((rays**2).sum(2, keepdims=True), 1)))
-    centers = se3.center(poses)[:, None]
-    size = jnp.sqrt(jnp.var(centers[:, 0], 0, where=mask.any(1)[:, None] | ~mask.any()).sum() + 1e-12)
+def intersected(scene: Scene, chosen: Bool[Array, "*observations"] | None, scale: Any) -> tuple[Array, Array]:
+    """The points in the scene's local frame, and the scale of the loss. `chosen` rows give just a start for a solve."""
+    xp, shape = namespace(scene), scene.pixels.shape[:-1]
+    weights = xp.ones(shape, scene.pixels.dtype) if scene.weights is None else scene.weights
+    active = weights > 0
+    for mask in (scene.mask, chosen):
+        active &= True if mask is None else mask
+    rows = *scene.observation_indices(), scene.pixels, weights, active, scene.information
+    if xp is np and active.any():
+        rows = jax.tree.map(lambda x: x[active], rows)
+    else:
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), rows)
+    images, points, pixels, weights, active, information = rows
 
-    def nearest(weights: Float[Array, "images points"]) -> Float[Array, "points 3"]:
-        total = weights.sum(0, keepdims=True)
-        shares = (weights / positive(total))[..., None]
-        guess = (shares * (centers + size * rays)).sum(0)
-        offsets = centers - guess[None]
-        right = (shares * (offsets - rays * (rays * offsets).sum(2, keepdims=True))).sum(0)
-        identity = jnp.eye(3, dtype=dtype)[None]
-        matrix = identity - (shares[..., None] * rays[..., None] * rays[..., None, :]).sum(0)
-        parallel = jnp.linalg.det(jax.lax.stop_gradient(matrix)) < 10 * jnp.finfo(dtype).eps
-        return guess + jnp.linalg.solve(where(parallel, identity, matrix), right[..., None])[..., 0]
-
-    # Dividing by a first estimate of the distances turns offsets into angles.
-    return nearest(weights / (((nearest(weights)[None] - centers) ** 2).sum(2) / size**2 + 1e-6))
+    calibrations = scene.calibration.reshape(-1, scene.calibration.shape[-1])
+    poses, calibrations = look_up(scene.local_poses, images), look_up(look_up(calibrations, scene.camera_index), images)
+    active &= all_finite(pixels) & all_finite(calibrations) & all_finite(poses)
+    harmless = np.arange(calibrations.shape[-1]) < 2, np.zeros(2)
+    directions = where_unmasked(active, scene.model.unproject, (calibrations, pixels), harmless)
+    active &= all_finite(directions)  # a distortion may have no inverse at a wild pixel
+    poses, directions = where(active, poses, 0), where(active, directions, 0)
+    directions = so3.apply(poses[..., :3].mT, directions / xp.sqrt(xp.maximum((directions**2).sum(1), 1))[:, None])
+    precisions = abs(calibrations[:, 0])
+    if information is not None:
+        mean = (information if information.ndim == 2 else information.diagonal(0, 1, 2)).mean(1)
+        active &= mean > 0
+        precisions = where(active, precisions, 1) * xp.sqrt(where(active, mean, 1))
+    count = len(scene.local_points)
+    vectors = (xp.stack(list(x.T)) for x in (se3.center(poses), directions))
+    rays = Rays(*vectors, where(active, precisions, 1), where(active, weights, 0), points.clip(0, count - 1))  # type: ignore[call-arg]
+    found, scale = intersect(rays, count, scale, converge=chosen is None)
+    return where(add_at(count, rays.point_index, rays.weights) > 0, found, 0), scale
