@@ -118,15 +118,16 @@ def intersect(rays: Rays, count: int, scale: Any, converge: bool) -> tuple[Float
     scale = _power_of_two(_SCALE_PER_GAP * gap) if scale is None else scale
     rays = rays._replace(precisions=rays.precisions / scale)
 
-    def better(best: tuple[Array, Array], points: Array) -> tuple[Array, Array]:
+    def better(best: tuple[Array, Array], points: Array, slack: float = 0) -> tuple[Array, Array]:
         costs = _costs(*stop_gradient((rays, points)))
-        return xp.where((costs < best[1])[None], points, best[0]), xp.fmin(costs, best[1])
+        return xp.where((costs < (1 + slack) * best[1])[None], points, best[0]), xp.fmin(costs, best[1])
 
     def next_guess(state: Any) -> Any:
         return state[0] + 1, better(state[1], guesses[:, state[0]])
 
     best = repeat(_PAIRS - 1, next_guess, (1, (guesses[:, 0], _costs(*stop_gradient((rays, guesses[:, 0]))))))[1]
     best = repeat(_SAFE_STEPS, lambda best: better(best, _stepped(rays, best[0], False)), best)
-    if converge:
-        best = repeat(_NEWTON_STEPS, lambda best: better(best, _stepped(rays, best[0], True)), best)
+    if converge:  # the last steps gain less than the cost's rounding
+        slack = xp.finfo(guesses.dtype).eps ** 0.5
+        best = repeat(_NEWTON_STEPS, lambda best: better(best, _stepped(rays, best[0], True), slack), best)
     return best[0].T, scale

@@ -45,6 +45,8 @@ _PAIRED_UNKNOWNS = 600
 _FLOAT64_ROWS = RUNGS[1].rows
 # A factor is wide if a row has more residuals, more unknowns or more Jacobian entries than these.
 _NARROW_RESIDUALS, _NARROW_UNKNOWNS, _NARROW_ENTRIES = 12, 32, 200
+# A row that reads more numbers than this, as from a feature map or a network, is too dear to compute again and again.
+_NARROW_INPUTS = 1024
 
 
 @pytree
@@ -92,6 +94,7 @@ def wide_size(problem: Problem, factor: Factor) -> int:
     residuals = _residual_size(factor.residual, tree, tuple(map(jax.typeof, leaves)), has_x64())
     unknowns = sum(problem.variables[slot.variable].width for slot in factor.slots)
     narrow = residuals <= _NARROW_RESIDUALS and unknowns <= _NARROW_UNKNOWNS and residuals * unknowns <= _NARROW_ENTRIES
+    narrow &= sum(math.prod(jax.typeof(x).shape) for x in leaves) <= _NARROW_INPUTS
     return 0 if narrow else (residuals + unknowns) * (unknowns + 1)
 
 

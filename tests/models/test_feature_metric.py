@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import jaxba
 from benchmarks.feature_metric import degrees_off, described, rendered
-from jaxba.geometry.sampling import bicubic
+from jaxba.models.scene.sampling import bicubic
 from tests import reference
 
 OPTIONS = {"fixed": jaxba.Fixed(intrinsics=True), "loss": jaxba.Cauchy(0.25)}

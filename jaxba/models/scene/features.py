@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxba.arrays import Array, add_at, is_traced, look_up, max_at, namespace, positive, pytree, repeat, where
-from jaxba.geometry.sampling import bicubic
 from jaxba.models import inputs
 from jaxba.models.fixed import Fixed
 from jaxba.models.scene.reprojection import Depth, Reprojection
+from jaxba.models.scene.sampling import bicubic
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.problem import Problem
 
