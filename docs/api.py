@@ -17,6 +17,7 @@ TOPICS = {
     "Solving": "solve plan Result Status GradientStatus LevenbergMarquardt GaussNewton Implicit Unrolled",
     "Losses": "Squared Huber SoftL1 Cauchy Tukey GemanMcClure CustomLoss",
     "Your own factors": "Problem Variable Factor Slot Role Measures Manifold EUCLIDEAN ROTATION POSE",
+    "Visual-inertial BA and sliding windows": "imu marginalize",
     "Batches": "pad pad_to_standard unpad stack unstack",
     "Workflows": "triangulate solve_and_filter align_to_priors covariance Covariance diagnose LocalAdjuster covisible "
     "solve_by_regions bundle_adjustment",

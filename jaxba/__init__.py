@@ -1,5 +1,6 @@
 """Fast, differentiable bundle adjustment in JAX."""
 
+from jaxba import imu
 from jaxba.edges import plots
 from jaxba.edges.bridges.pycolmap_bridge import bundle_adjustment
 from jaxba.edges.formats.registry import load, save
@@ -17,6 +18,7 @@ from jaxba.models.depth.scene import DepthScene
 from jaxba.models.depth.steps import dpvo_step, droid_step
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
+from jaxba.models.marginal.rows import marginalize
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
 from jaxba.models.scene.features import FeatureScene
@@ -74,7 +76,9 @@ __all__ = [
     "diagnose",
     "dpvo_step",
     "droid_step",
+    "imu",
     "load",
+    "marginalize",
     "metrics",
     "pad",
     "pad_to_standard",

@@ -50,7 +50,8 @@ def retract(pose: Float[Array, "... 3 4"], step: Float[Array, "... 6"]) -> Float
     return compose(from_parts(so3.exp(step[..., :3]), step[..., 3:]), pose)
 
 
-def _left_jacobian(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3"]:
+def left_jacobian(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3"]:
+    """The matrix that takes a small change of a rotation vector to the turn that it adds on the left."""
     xp = namespace(vector)
     squared = (vector * vector).sum(-1)[..., None, None]
     small = squared < so3.series_limit(vector)
@@ -66,14 +67,14 @@ def _left_jacobian(vector: Float[Array, "... 3"]) -> Float[Array, "... 3 3"]:
 
 def exp(twist: Float[Array, "... 6"]) -> Float[Array, "... 3 4"]:
     """The screw motion of a twist."""
-    return from_parts(so3.exp(twist[..., :3]), so3.apply(_left_jacobian(twist[..., :3]), twist[..., 3:]))
+    return from_parts(so3.exp(twist[..., :3]), so3.apply(left_jacobian(twist[..., :3]), twist[..., 3:]))
 
 
 def log(pose: Float[Array, "... 3 4"]) -> Float[Array, "... 6"]:
     """The twist of a motion: the inverse of `exp`."""
     xp = namespace(pose)
     vector = so3.log(pose[..., :3])
-    a, b, c = xp.moveaxis(_left_jacobian(vector), -1, 0)
+    a, b, c = xp.moveaxis(left_jacobian(vector), -1, 0)
     adjugate = xp.stack([xp.cross(b, c), xp.cross(c, a), xp.cross(a, b)], -2)
     determinant = (a * adjugate[..., 0, :]).sum(-1, keepdims=True)
     return xp.concatenate([vector, so3.apply(adjugate, pose[..., 3]) / determinant], -1)

@@ -16,7 +16,7 @@ from jaxba.models.scene.priors import Prior
 from jaxba.models.scene.scene import Scene
 from jaxba.solver.problem import Problem
 
-_SCENE_FIELDS = "local_priors", "local_extrinsics", "local_points", "rig", "origin", "depth_fit"
+_SCENE_FIELDS = "local_priors", "local_extrinsics", "local_points", "rig", "origin", "depth_fit", "imu"
 
 
 def _with_values[Model: (Scene, Problem)](model: Model, values: dict[str, Array]) -> Model:
@@ -109,4 +109,6 @@ def align_to_priors(scene: Scene, *, rescale: bool = True) -> Scene:
         ValueError: If most priors give the same position for things that are apart.
     """
     problem = scene.to_problem()
-    return in_frame_of_priors(scene, problem, Limits(np.True_, np.bool_(rescale), limits(problem).has_length))
+    return in_frame_of_priors(
+        scene, problem, limits(problem)._replace(may_move=np.True_, may_rescale=np.bool_(rescale and not scene.imu))
+    )

@@ -43,6 +43,9 @@ def _resized_scene(scene: Scene, resize: Resize) -> Scene:
     if scene.image_size is not None and scene.image_size.ndim == 2:
         axes["image_size"] = ("cameras",)
 
+    inertial: dict[str, Any] = dict.fromkeys(("preintegrated", "mask"), ("intervals",))
+    inertial |= dict.fromkeys(("velocities", "biases"), (frames,))
+
     def resized_prior(number: int, prior: Prior) -> Prior:
         names = "data", "indices", "information", "mask", "remainders"
         return _fields(_masked(prior, (len(prior.data),)), resize, dict.fromkeys(names, (("priors", number),)))
@@ -52,6 +55,7 @@ def _resized_scene(scene: Scene, resize: Resize) -> Scene:
         origin=scene.origin
         and _fields(scene.origin, resize, {"translation_remainders": (frames,), "point_remainders": ("points",)}),
         rig=scene.rig and _fields(scene.rig, resize, dict.fromkeys(("frame_index", "sensor_index"), ("images",))),
+        imu=scene.imu and _fields(scene.imu, resize, inertial),
         local_priors=tuple(resized_prior(*each) for each in enumerate(scene.local_priors)),
     )
 
@@ -125,7 +129,7 @@ def pad[Model: (Scene, DepthScene, PoseGraph, Problem)](model: Model, **counts: 
 
     | Model | Counts |
     |---|---|
-    | `Scene` | `images`, `points`, `observations`, `cameras`, and the rows of its `priors` |
+    | `Scene` | `images`, `points`, `observations`, `cameras`, `intervals` of readings, and the rows of its `priors` |
     | `DepthScene` | `frames`, `edges`, `patches` |
     | `PoseGraph` | `poses`, `edges`, `priors` |
     | `Problem` | Each variable by its name, and the `rows` and `groups` of its factors |
@@ -157,6 +161,7 @@ def pad[Model: (Scene, DepthScene, PoseGraph, Problem)](model: Model, **counts: 
 def standard_sizes(sizes: Sizes) -> Sizes:
     """For the sizes of a built-in model. The least of each takes a few milliseconds to solve in any case."""
     least: dict[Any, int] = {"images": 12, "cameras": 12, "points": 512, "frames": 8, "edges": 24, "priors": 16}
+    least["intervals"] = least["images"]
     if "observations" in sizes:
         least["observations"] = 8192
         least["points"] = rounded_up(sizes["observations"], 8192) // 2
@@ -249,6 +254,8 @@ def unpad[Model: (Scene, DepthScene, PoseGraph, Problem)](padded: Model, origina
         changes["local_priors"] = tuple(map(moved, padded.local_priors, original.local_priors))
     if isinstance(original, Scene) and original.depth_fit is not None:
         changes["depth_fit"] = cut(padded.depth_fit, original.depth_fit)
+    if isinstance(original, Scene) and original.imu:
+        changes["imu"] = jax.tree.map(cut, padded.imu, original.imu)
     if isinstance(original, Scene) and original.rig and padded.rig:
         changes["rig"] = dataclasses.replace(original.rig, cam_from_rig=padded.rig.cam_from_rig)
     return dataclasses.replace(original, **changes)

@@ -24,10 +24,11 @@ class Fixed:
         points: `[points]`, or the shape of the inverse depths.
         intrinsics: `[cameras]`, all of the next three at once.
         focal: `[cameras]`.
-        principal_point: `[cameras]`. It is the only thing held by default, as in COLMAP.
+        principal_point: `[cameras]`. It is held by default, as in COLMAP.
         distortion: `[cameras]`.
         rigs: `[sensors]`, the poses of cameras on their rigs.
         rotations: A bool alone: whether all poses keep their rotations.
+        cam_from_imu: A bool alone: whether an inertial sensor's place is held, as it is by default.
     """
 
     def __init__(
@@ -40,10 +41,11 @@ class Fixed:
         distortion: Choice = False,
         rigs: Choice = False,
         rotations: bool = False,
+        cam_from_imu: bool = True,
     ) -> None:
         self.poses, self.points, self.intrinsics = poses, points, intrinsics
         self.focal, self.principal_point, self.distortion = focal, principal_point, distortion
-        self.rigs, self.rotations = rigs, bool(rotations)
+        self.rigs, self.rotations, self.cam_from_imu = rigs, bool(rotations), bool(cam_from_imu)
 
     def __repr__(self) -> str:
         return f"Fixed({', '.join(f'{name}={choice}' for name, choice in vars(self).items())})"

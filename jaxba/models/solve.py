@@ -18,7 +18,7 @@ from jaxba.models.depth.scene import DepthScene
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge import scene_rule
 from jaxba.models.gauge.graph_rule import with_angles_wrapped, with_first_poses_held
-from jaxba.models.gauge.roles import Measures, Role, measures
+from jaxba.models.gauge.roles import DECLARED, Measures, Role, measures
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene.features import FeatureScene
 from jaxba.models.scene.scene import Scene
@@ -63,7 +63,7 @@ def _program(job: Job) -> Result[Values]:
 def _suits_numpy(problem: Problem) -> bool:
     """Whether the steps around the loop need no derivative of a residual, and none of the user's functions."""
     has_bodies = any(variable.role is Role.BODY for variable in problem.variables.values())
-    known = (Measures.SHAPE,) if has_bodies else (Measures.SHAPE, Measures.LENGTH)
+    known = (Measures.SHAPE,) if has_bodies else DECLARED
     functions = [f for v in problem.variables.values() for f in (v.manifold.contains, v.manifold.project) if f]
     return all(measures(problem, factor) in known for factor in problem.factors) and all(map(is_own, functions))
 

@@ -1,6 +1,7 @@
 """Generated scenes with ground truth. Each function returns `(start, truth)`: the same noisy pixels, with perturbed
 and with true poses, cameras and points."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -12,7 +13,14 @@ from jaxba.geometry import se3, so3
 from jaxba.geometry.cameras import CameraModel, camera_model
 from jaxba.models import inputs
 from jaxba.models.depth.scene import DepthScene
+from jaxba.models.inertial.factor import Inertial
+from jaxba.models.inertial.preintegration import preintegrate
+from jaxba.models.inertial.streams import Readings
 from jaxba.models.scene.scene import Scene
+
+# About those of the sensor in the EuRoC data set.
+FLIGHT_NOISE = {"gyroscope_noise": 2e-4, "accelerometer_noise": 2e-3}
+FLIGHT_WALK = {"gyroscope_walk": 2e-5, "accelerometer_walk": 3e-3}
 
 
 def collection(
@@ -156,6 +164,47 @@ def tracks(images: int = 8, points: int = 256, *, seed: int = 0, **options: Any)
     scenes = observe(poses, rng.uniform(-2.5, 2.5, (points, 3)), image_index, point_index, seed=seed, **options)
     start, truth = (x.replace(image_index=None, pixels=x.pixels.reshape(images, points, 2)) for x in scenes)
     return start, truth
+
+
+def flight(
+    frames: int = 40, points: int = 200, *, vigor: float = 1.0, noise: float = 0.5, seed: int = 0
+) -> tuple[Scene, Scene, Readings]:
+    """A camera and an IMU that sway along a wall, with 5 frames and 200 readings a second. The readings come third.
+
+    The start has no velocities and no biases. The densities are those of `FLIGHT_NOISE` and `FLIGHT_WALK`.
+
+    Args:
+        vigor: Scales the swaying. At 0, the flight is a steady cruise.
+        noise: The standard deviation of each pixel coordinate.
+    """
+    rng, samples, dt, gravity = np.random.default_rng(seed), 40, 0.005, np.array([0, 0, -9.81])
+    times = dt * np.arange((frames - 1) * samples + 1)[:, None]
+    rates, phases = rng.uniform(1, 2.5, 6), rng.uniform(0, 2 * np.pi, 6)
+    sway = vigor * np.repeat([0.2, 0.5], 3) * np.sin(rates * times + phases)
+    # The sensor looks along y. Its path follows from its readings exactly, since each holds until the next.
+    axes = so3.exp(sway[:, :3]) @ so3.exp(np.array([-np.pi / 2, 0, 0]))
+    velocities = (0.5, 0, 0) + vigor * 0.5 * rates[3:] * np.cos(rates[3:] * times + phases[3:])
+    positions = np.cumsum(np.r_[np.zeros((1, 3)), dt * (velocities[1:] + velocities[:-1]) / 2], 0)
+    forces = so3.apply(axes[:-1].mT, np.diff(velocities, axis=0) / dt - gravity)
+    exact = np.c_[so3.log(axes[:-1].mT @ axes[1:]) / dt, forces].reshape(frames - 1, samples, 6)
+    walk, white = (np.repeat(list(x.values()), 3) for x in (FLIGHT_WALK, FLIGHT_NOISE))
+    biases = rng.normal(0, np.repeat([0.01, 0.1], 3)) + rng.normal(0, walk * (samples * dt) ** 0.5, (frames, 6)).cumsum(
+        0
+    )
+    measured = exact + biases[:-1, None] + rng.normal(0, white / dt**0.5, exact.shape)
+    readings = Readings(measured[..., :3], measured[..., 3:], np.full(exact.shape[:2], dt))
+
+    cam_from_imu = se3.from_parts(so3.exp(rng.normal(0, 0.05, 3)), rng.normal(0, 0.05, 3))
+    poses = se3.compose(cam_from_imu[None], se3.from_center(axes[::samples].mT, positions[::samples]))
+    cloud = rng.uniform((-3, 4, -2), (positions[-1, 0] + 3, 8, 2), (points, 3))
+    local = se3.apply(poses[:, None], cloud[None])
+    visible = (abs(local[..., :2]) < 0.5 * local[..., 2:]).all(2)
+    kept = visible.sum(0) >= 4
+    options = {"model": "PINHOLE", "shared_camera": True, "noise": noise, "seed": seed}
+    start, truth = observe(poses, cloud[kept], *np.nonzero(visible[:, kept]), **options)  # type: ignore[arg-type,misc]
+    imu = Inertial.of(preintegrate(*readings, **FLIGHT_NOISE), **FLIGHT_WALK, cam_from_imu=cam_from_imu)  # type: ignore[arg-type]
+    truth = truth.replace(imu=dataclasses.replace(imu, velocities=velocities[::samples], biases=biases))
+    return start.replace(imu=imu, intrinsics=truth.intrinsics), truth, readings
 
 
 def depth_maps(

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
@@ -24,6 +25,8 @@ class Manifold:
             respects it, so a variable whose best value is at infinity stops disturbing the others.
         contains: `contains(values)`, `[n]`, says which of a stack of values are near the manifold. Others are refused.
         project: `project(values)` puts a stack of values exactly on the manifold, whatever they hold.
+        difference: `difference(value, start)` is the step from `start` to `value`, for `marginalize`. The default is
+            right to first order.
     """
 
     retract: Callable[[Array, Array], Array]
@@ -32,6 +35,15 @@ class Manifold:
     limit: Callable[[Array], Array] | None = None
     contains: Callable[[Array], Array] | None = None
     project: Callable[[Array], Array] | None = None
+    difference: Callable[[Array, Array], Array] | None = None
+
+    def step_to(self, value: Array, start: Array) -> Float[Array, "dof"]:
+        """`difference`, or its default."""
+        if self.difference:
+            return self.difference(value, start).ravel()
+        zero = jnp.zeros((self.dof,) if self.dof else start.shape, start.dtype)
+        tangents = jax.jacfwd(lambda step: self.retract(start, step))(zero).reshape(start.size, -1)
+        return jnp.linalg.pinv(tangents) @ (value - start).ravel()
 
 
 DepthDamping = tuple[Float[Array, ""], Float[Array, ""]]
@@ -102,6 +114,15 @@ def _turn(rotation: Float[Array, "3 3"], step: Float[Array, "3"]) -> Float[Array
     return so3.multiply(so3.exp(step), rotation)
 
 
+def _turn_between(rotation: Float[Array, "3 3"], start: Float[Array, "3 3"]) -> Float[Array, "3"]:
+    return so3.log(so3.multiply(rotation, start.T))
+
+
+def _step_between(pose: Float[Array, "3 4"], start: Float[Array, "3 4"]) -> Float[Array, "6"]:
+    motion = se3.compose(pose, se3.inverse(start))
+    return jnp.concatenate([so3.log(motion[:, :3]), motion[:, 3]])
+
+
 def _pose_magnitude(pose: Float[Array, "3 4"]) -> Float[Array, "6"]:
     return jnp.concatenate([jnp.ones(3, pose.dtype), jnp.full(3, abs(pose[:, 3]).max())])
 
@@ -116,6 +137,8 @@ def _with_exact_rotation(poses: Float[Array, "n 3 k"]) -> Float[Array, "n 3 k"]:
     return namespace(poses).concatenate([so3.project(rotations), poses[..., 3:]], -1)
 
 
-EUCLIDEAN = Manifold(jnp.add, magnitude=jnp.abs)
-ROTATION = Manifold(_turn, 3, contains=_has_rotation, project=_with_exact_rotation)
-POSE = Manifold(se3.retract, 6, _pose_magnitude, contains=_has_rotation, project=_with_exact_rotation)
+EUCLIDEAN = Manifold(jnp.add, magnitude=jnp.abs, difference=jnp.subtract)
+ROTATION = Manifold(_turn, 3, contains=_has_rotation, project=_with_exact_rotation, difference=_turn_between)
+POSE = Manifold(
+    se3.retract, 6, _pose_magnitude, contains=_has_rotation, project=_with_exact_rotation, difference=_step_between
+)

@@ -199,7 +199,8 @@ def choose_stages(
     may_widen = implicit and dtype != widest
     may_strengthen = implicit and options.linear_solver == "auto" and solver.kind == "pcg"
     fits = solver.structure.checksum == sparse.checksum(problem) if solver.structure else np.True_
-    capacity, stiff = max(128, 1 << options.max_iterations.bit_length()), plan.long and not problem.eliminated
+    capacity = max(128, 1 << options.max_iterations.bit_length())
+    stiff = plan.long and (not problem.eliminated or any(factor.stiff for factor in problem.factors))
 
     def stage(dtype: str, solver: LinearSolver, *may: bool) -> Settings:
         method = options.method or LevenbergMarquardt(_LONG_DAMPING if plan.long else LevenbergMarquardt.damping)
@@ -279,6 +280,8 @@ def _choose_precisions(
 
 def _is_long(problem: Problem, factor: Factor) -> bool:
     shared = problem.eliminated_slot(factor)
+    if factor.stiff:
+        return True
     if not problem.eliminated:  # a graph of edges between values of one kind, as a pose graph is
         return len({slot.variable for slot in factor.slots}) < len(factor.slots)
     if factor.groups is None or not shared or is_traced(factor.groups, shared) or not factor.groups.size:

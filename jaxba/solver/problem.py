@@ -141,6 +141,8 @@ class Factor:
             No step gains by making it negative.
         prior: Whether it is a prior. Such rows stay out of `rms_error`, and make "auto" end in float64, because they
             hold directions that the other rows leave all but free.
+        stiff: Whether its rows tie values together far more tightly than others do, as inertial readings do. "auto"
+            then starts with a direct solver, in float64.
         trusted: `[rows]`. The robust loss does not apply to a true row.
         measures: A `Measures`: what the residual says about the world. If it is None, the gauge rule finds that out
             from the residual's derivatives.
@@ -165,6 +167,7 @@ class Factor:
     measures: enum.Enum | None = static(default=None)
     has_length: Bool[Array, "*rows"] | None = None
     initializer: Callable[..., Values] | None = static(default=None)
+    stiff: bool = static(default=False)
 
     @property
     def per_row(self) -> dict[str, Any]:

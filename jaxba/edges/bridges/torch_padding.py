@@ -52,7 +52,7 @@ def padded(given: dict[str, Any], options: dict[str, Any]) -> tuple[dict[str, An
     Arguments that disagree on a size are left as they are, for the constructor to name the fault.
     """
     unchanged: Any = given, options, {}
-    if any(options.get(name) is not None for name in ("plan", "resume", "devices")):
+    if any(options.get(name) is not None for name in ("plan", "resume", "devices")) or given.get("imu"):
         return unchanged
     is_batch, axes = _ndim(given["extrinsics"]) == 4, _axes(given)
 

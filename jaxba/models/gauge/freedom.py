@@ -16,7 +16,7 @@ from jaxba.arrays import Array, max_at, namespace, outer, positive, pytree, repe
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.parts import Parts, largest_read
-from jaxba.models.gauge.roles import Measures, Role, by_role, measures, moved, scene_names, slot_roles
+from jaxba.models.gauge.roles import DECLARED, Measures, Role, by_role, measures, moved, scene_names, slot_roles
 from jaxba.solver.backend.fusion import unfused
 from jaxba.solver.backend.inverses import invert_small
 from jaxba.solver.problem import Factor, Problem
@@ -41,7 +41,7 @@ class Freedom:
 
 def frame_dependent(problem: Problem) -> list[Factor]:
     """The factors that may depend on the world's frame."""
-    return [factor for factor in problem.factors if measures(problem, factor) not in (Measures.SHAPE, Measures.LENGTH)]
+    return [factor for factor in problem.factors if measures(problem, factor) not in DECLARED]
 
 
 def informed_residual(factor: Factor, row: Row, values: list[Array]) -> Float[Array, "k"]:
@@ -105,12 +105,20 @@ def _fixed_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) 
             yield parts.cameras[name], where(variable.held(), rows, 0)
 
 
+def _upright_conditions(problem: Problem, parts: Parts, length: Float[Array, ""]) -> Iterator[Conditions]:
+    """Gravity leaves only the turn about itself."""
+    for factor in (x for x in problem.factors if measures(problem, x) is Measures.ACCELERATION):
+        xp, gravity = namespace(factor, length), stop_gradient(factor.parameters).astype(length.dtype)
+        rows = xp.pad(so3.hat(gravity / xp.sqrt(positive((gravity**2).sum()))), ((0, 0), (3, 1)))
+        yield _row_cameras(problem, factor, parts), where(factor.active(), rows[None], 0)
+
+
 def _lengths(problem: Problem, parts: Parts) -> Iterator[tuple[Int[Array, "*n"], Bool[Array, "*n"]]]:
     """The rows and values that set the scale and nothing else, beside their cameras."""
     names = scene_names(problem)
     for factor in problem.factors:
         cameras = _row_cameras(problem, factor, parts)
-        if measures(problem, factor) is Measures.LENGTH:
+        if measures(problem, factor) in (Measures.LENGTH, Measures.ACCELERATION):
             yield cameras, factor.active() if factor.has_length is None else factor.has_length
         for reader in (x for x in readers(problem, factor) if x.name == names.get(Role.MOUNT)):
             # The offset of a mount cannot follow the scale if it is fixed, or if several parts would each want one.
@@ -145,6 +153,7 @@ def freedom(problem: Problem, parts: Parts, length: Float[Array, ""]) -> tuple[F
     responses = [response(problem, factor, length) for factor in frame_dependent(problem)]
     cameras = (_row_cameras(problem, factor, parts) for factor in frame_dependent(problem))
     conditions = [*zip(cameras, (x.conditions for x in responses)), *_fixed_conditions(problem, parts, length)]
+    conditions += _upright_conditions(problem, parts, length)
     if not conditions:
         everything = namespace(length).broadcast_to(np.eye(3, dtype=dtype), (count, 3, 3))
         return Freedom(everything, everything, scale, None), []

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, Values, all_finite, is_traced, namespace, where
+from jaxba.arrays import Array, Values, all_finite, is_traced, namespace, stop_gradient, where
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.models.gauge.robust_fit import Pairs, fit_robustly, median
@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     may_move: Bool[Array, ""]
     may_rescale: Bool[Array, ""]
     has_length: Bool[Array, ""]  # a prior gives one, so that its size is safe whatever the positions say
+    gravity: Float[Array, "3"] | None = None  # if a factor feels it, the problem may only turn about it
 
 
 def limits(problem: Problem) -> Limits:
@@ -36,7 +37,8 @@ def limits(problem: Problem) -> Limits:
         return namespace(choices).asarray([namespace(x).any(x) for x in choices]).any()
 
     held, lengths = [], [f.prior for f in problem.factors if measures(problem, f) is Measures.LENGTH]
-    sized: list[Any] = [not all(lengths)]
+    gravity = next((f.parameters for f in problem.factors if measures(problem, f) is Measures.ACCELERATION), None)
+    sized: list[Any] = [not all(lengths), gravity is not None]
     for role, name in scene_names(problem).items():
         variable = problem.variables[name]
         fixed = np.zeros(len(variable), bool) if variable.fixed is None else variable.fixed
@@ -44,7 +46,7 @@ def limits(problem: Problem) -> Limits:
             sized += [not variable.width, (fixed.sum() > 1) & fixed & (variable.values[..., 3] != 0).any(1)]
         else:
             held += [variable.axes is not None, fixed]
-    return Limits(~any_of(held), ~any_of(sized), np.bool_(any(lengths)))
+    return Limits(~any_of(held), ~any_of(sized), np.bool_(any(lengths)), gravity)
 
 
 def priors_alone(problem: Problem) -> Problem:
@@ -110,7 +112,7 @@ def align(priors: Problem, allowed: Limits, targets: Problem | None = None) -> A
     """`targets` is the same problem with its priors relative to another origin, which the values then get too."""
     given, xp = pairs_of(priors), namespace(priors, allowed)
     pairs = pairs_of(targets) if targets else given
-    similarity, trust = fit_robustly(pairs, allowed.may_rescale)
+    similarity, trust = fit_robustly(pairs, allowed.may_rescale, stop_gradient(allowed.gravity))
     collapses = _would_collapse(*((priors, given) if xp is np else jax.lax.stop_gradient((priors, given))))
     refused = allowed.may_move & allowed.may_rescale & ~allowed.has_length & collapses
     before = (trust * given.weights * ((given.source - given.target) ** 2).sum(1)).sum()

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxba.arrays import Array, look_up, namespace, positive, repeat, where
+from jaxba.arrays import Array, look_up, namespace, outer, positive, repeat, where
 from jaxba.geometry import so3
 from jaxba.geometry.similarity import Similarity, best_rotation
 
@@ -32,8 +32,8 @@ def median(x: Float[Array, "n ..."], counts: Bool[Array, "n"]) -> Float[Array, "
     return xp.where(counts.any(), ordered[counts.sum() // 2], 0)
 
 
-def _fit(pairs: Pairs, rescale: Array) -> Similarity:
-    """By least squares. What the pairs leave open changes least."""
+def _fit(pairs: Pairs, rescale: Array, axis: Array | None) -> Similarity:
+    """By least squares. What the pairs leave open changes least. With an `axis`, it turns only about that."""
     xp, (is_place, source, target, weights) = namespace(pairs, rescale), pairs
     shares = xp.where(is_place, weights, 0)
     shares = (shares / positive(shares.sum(-1, keepdims=True)))[..., None]
@@ -45,11 +45,15 @@ def _fit(pairs: Pairs, rescale: Array) -> Similarity:
     factors = xp.where(is_place, xp.where(extended[0] & extended[1], scale, 0)[..., None], 1)
     covariance = (b * (weights * factors)[..., None]).mT @ a
     covariance = covariance / positive(abs(covariance).max((-2, -1), keepdims=True))
+    if axis is not None:
+        along = (outer(axis) / positive(axis @ axis)).astype(a.dtype)[(None,) * (covariance.ndim - 2)]
+        across = so3.identity(covariance) - along
+        covariance = across @ covariance @ across + 10 * along
     rotation = best_rotation(covariance + eps**0.6 * so3.identity(covariance))
     return Similarity(scale, rotation, (middles[1] - scale[..., None, None] * (middles[0] @ rotation.mT))[..., 0, :])
 
 
-def _first_fit(pairs: Pairs, rescale: Array) -> Similarity:
+def _first_fit(pairs: Pairs, rescale: Array, axis: Array | None) -> Similarity:
     """One wild place, such as a GPS fix of zeros, spoils least squares beyond what reweighting can mend."""
     xp, rng = namespace(pairs, rescale), np.random.default_rng(0)
     counted = xp.cumsum(pairs.weights > 0)
@@ -57,12 +61,12 @@ def _first_fit(pairs: Pairs, rescale: Array) -> Similarity:
     sample = jax.tree.map(lambda x: look_up(x, rows)[None], pairs)
     chosen = rng.random((_GUESSES, _SAMPLE)).argsort(1) < 4
     chosen = np.r_[np.ones((1, _SAMPLE), bool), chosen]
-    fits = _fit(sample._replace(weights=xp.where(chosen, sample.weights, 0)), rescale)
+    fits = _fit(sample._replace(weights=xp.where(chosen, sample.weights, 0)), rescale, axis)
     best = xp.argmin(xp.nan_to_num(xp.log1p(sample.errors(fits)).sum(1), nan=np.inf))
     return jax.tree.map(lambda x: x[best], fits)
 
 
-def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Similarity, Float[Array, "n"]]:
+def fit_robustly(pairs: Pairs, rescale: Array, axis: Array | None = None) -> tuple[Similarity, Float[Array, "n"]]:
     """The similarity, and how far it trusts each pair."""
     xp = namespace(pairs, rescale)
     constant = pairs if xp is np else jax.lax.stop_gradient(pairs)
@@ -73,7 +77,7 @@ def fit_robustly(pairs: Pairs, rescale: Array) -> tuple[Similarity, Float[Array,
         return 1 / (1 + errors / (9 * xp.where(constant.is_place, *typical) + 9)) ** 2
 
     def reweigh(trust: Array) -> Array:
-        return trust_in(_fit(constant._replace(weights=constant.weights * trust), rescale))
+        return trust_in(_fit(constant._replace(weights=constant.weights * trust), rescale, axis))
 
-    trust = repeat(5, reweigh, trust_in(_first_fit(constant, rescale)))
-    return _fit(pairs._replace(weights=pairs.weights * trust), rescale), trust
+    trust = repeat(5, reweigh, trust_in(_first_fit(constant, rescale, axis)))
+    return _fit(pairs._replace(weights=pairs.weights * trust), rescale, axis), trust

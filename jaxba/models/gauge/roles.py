@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxba.arrays import Array, namespace
-from jaxba.geometry import se3
+from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity
 from jaxba.solver.manifolds import EUCLIDEAN, POSE
 from jaxba.solver.problem import Factor, Problem
@@ -24,6 +24,7 @@ class Role(enum.Enum):
         POINT: Positions in the world, `[n, 3]`, on the manifold `EUCLIDEAN`.
         INVERSE_DEPTH: `[n, 1]`, each in the axes of some camera.
         DEPTH_FIT: `[n, 2]`, a scale and a shift that turn lengths of the world into units of their own.
+        MOTION: `[n, 9]`, a velocity in the world and then six numbers that stay as they are, such as an IMU's biases.
         BODY: The world-from-body poses of a pose graph.
         INVARIANT: What no such change affects, such as a calibration. Only this role may occur twice in a problem.
     """
@@ -33,6 +34,7 @@ class Role(enum.Enum):
     POINT = enum.auto()
     INVERSE_DEPTH = enum.auto()
     DEPTH_FIT = enum.auto()
+    MOTION = enum.auto()
     BODY = enum.auto()
     INVARIANT = enum.auto()
 
@@ -43,6 +45,7 @@ class Measures(enum.Enum):
     Attributes:
         SHAPE: Neither on the world's frame nor on its scale, as a reprojection error.
         LENGTH: On the scale, but not on the frame, as a measured depth.
+        ACCELERATION: On the scale and on the tilt against gravity, which is `parameters`, as inertial readings.
         POSITION: It is a camera's or a point's position less `data`, as in `priors.position`.
         DIRECTION: `data` is a direction in a camera and then the same in the world, as in `priors.gravity`.
         ORIENTATION: `data` is a camera's rotation, as in `priors.orientation`.
@@ -50,15 +53,25 @@ class Measures(enum.Enum):
 
     SHAPE = enum.auto()
     LENGTH = enum.auto()
+    ACCELERATION = enum.auto()
     POSITION = enum.auto()
     DIRECTION = enum.auto()
     ORIENTATION = enum.auto()
 
 
+# What is known of a factor without its derivatives.
+DECLARED = Measures.SHAPE, Measures.LENGTH, Measures.ACCELERATION
 # What ties a problem to the world's frame, and the shape of a row's data.
 IN_THE_WORLD: dict[Any, Any] = {Measures.POSITION: (3,), Measures.DIRECTION: (6,), Measures.ORIENTATION: (3, 3)}
 _MANIFOLDS = {Role.CAMERA: POSE, Role.MOUNT: POSE, Role.POINT: EUCLIDEAN}
-_SHAPES = {Role.CAMERA: (3, 4), Role.MOUNT: (3, 4), Role.POINT: (3,), Role.INVERSE_DEPTH: (1,), Role.DEPTH_FIT: (2,)}
+_SHAPES = {
+    Role.CAMERA: (3, 4),
+    Role.MOUNT: (3, 4),
+    Role.POINT: (3,),
+    Role.INVERSE_DEPTH: (1,),
+    Role.DEPTH_FIT: (2,),
+    Role.MOTION: (9,),
+}
 
 
 def scene_names(problem: Problem) -> dict[Role, str]:
@@ -109,6 +122,9 @@ def moved(role: enum.Enum | None, values: Float[Array, "..."], similarity: Simil
             return se3.from_parts(values[..., :3], similarity.scale[..., None] * values[..., 3])
         case Role.INVERSE_DEPTH:
             return values / similarity.scale[..., None]
+        case Role.MOTION:
+            velocities = similarity.scale[..., None] * so3.apply(similarity.rotation, values[..., :3])
+            return namespace(velocities).concatenate([velocities, values[..., 3:]], -1)
         case Role.DEPTH_FIT:
             return namespace(values, similarity).stack([values[..., 0] / similarity.scale, values[..., 1]], -1)
     return values

@@ -37,7 +37,10 @@ def _manifold(group: Group) -> Manifold:
         rotations, *rest = group.split(poses)
         return group.join(ROTATION.project(rotations), *rest)  # type: ignore[misc]
 
-    plain = Manifold(group.retract, group.dof, magnitude)
+    def difference(pose: Array, start: Array) -> Float[Array, "dof"]:
+        return group.error(group.between(start, pose))
+
+    plain = Manifold(group.retract, group.dof, magnitude, difference=difference)
     if group.dof == 3:
         return plain
     return dataclasses.replace(plain, contains=lambda x: so3.is_near_rotation(group.split(x)[0]), project=project)

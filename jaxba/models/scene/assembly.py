@@ -10,6 +10,7 @@ from jaxba.arrays import Array, is_traced, namespace
 from jaxba.geometry.cameras import CameraModel
 from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket, labelled
+from jaxba.models.inertial.factor import Inertial
 from jaxba.models.scene.origin import localize
 from jaxba.models.scene.priors import Prior, relative_to
 from jaxba.models.scene.rig import Rig
@@ -46,6 +47,7 @@ def scene_fields(
     frame_index: Array | None = None,
     sensor_index: Array | None = None,
     rig_reference: Array | None = None,
+    imu: Inertial | None = None,
     priors: Sequence[Prior] | None = None,
     image_names: Sequence[str] | None = None,
     colors: Array | None = None,
@@ -59,6 +61,12 @@ def scene_fields(
         if camera_index is None and np.shape(intrinsics)[:-2] == rig.reference.shape:
             camera_index = rig.sensor_index
     images = len(rig.frame_index if rig else extrinsics)
+    if imu is not None and not isinstance(imu, Inertial):
+        raise TypeError("imu must be what jaxba.imu.Inertial.of returns")
+    if imu and len(imu.velocities) != len(extrinsics):
+        raise ValueError(
+            f"{len(extrinsics)} frames need {len(extrinsics) - 1} intervals of readings, got {len(imu.mask)}"
+        )
     if image_index is None:
         inputs.shaped("tracks", pixels, (images, len(points), 2))
 
@@ -99,6 +107,7 @@ def scene_fields(
         "depth_fit": np.zeros((images, 2), pixels.dtype) if relative_depths else None,
         "image_size": image_size,
         "rig": rig,
+        "imu": imu,
         "local_priors": relative_to(origin, priors),
         "ticket": labelled(catalog, image_names, colors, images, len(points)),
         "origin": origin,

@@ -69,4 +69,4 @@ def _adjust_calibration(calibration: Float[Array, "... 4+k"], step: Float[Array,
     return namespace(moved).where(collapses, calibration / 4, moved)
 
 
-CALIBRATION = Manifold(_adjust_calibration, magnitude=jnp.abs)
+CALIBRATION = Manifold(_adjust_calibration, magnitude=jnp.abs, difference=jnp.subtract)

@@ -15,6 +15,7 @@ from jaxba.models import inputs
 from jaxba.models.catalog import Catalog, Ticket
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
+from jaxba.models.inertial.factor import Inertial
 from jaxba.models.scene.assembly import PER_OBSERVATION, scene_fields
 from jaxba.models.scene.depth_fit import fitted
 from jaxba.models.scene.origin import Origin
@@ -54,6 +55,7 @@ class Scene:
     depth_fit: Float[Array, "images 2"] | None  # with relative depths: measured = scale * depth + shift
     image_size: Int[Array, "*cameras 2"] | None
     rig: Rig | None
+    imu: Inertial | None
     local_priors: tuple[Prior, ...]
     ticket: Ticket | None
     origin: Origin | None
@@ -99,6 +101,7 @@ class Scene:
             frame_index: `[images]`, the frame of each image on a rig.
             sensor_index: `[images]`. The default is `camera_index`.
             rig_reference: `[sensors]`, those that never move. By default, the identities or else the first.
+            imu: The readings between consecutive frames, from `jaxba.imu.Inertial.of`.
             priors: A list of what the functions in `jaxba.priors` return.
             image_names: A name for each image, for files and reports.
             colors: `[points, 3]`, integers to 255 or floats from 0 to 1.
@@ -199,7 +202,17 @@ class Scene:
             changes["priors"] = tuple(changes["priors"])
         if "tracks" in changes:
             changes["pixels"] = changes.pop("tracks")
-        names = "intrinsics", "points", "camera_index", "image_size", "model", "distortion", "priors", *PER_OBSERVATION
+        names = (
+            "intrinsics",
+            "points",
+            "camera_index",
+            "image_size",
+            "model",
+            "distortion",
+            "priors",
+            "imu",
+            *PER_OBSERVATION,
+        )
         arguments = {name: getattr(self, name) for name in names} | {"catalog": self.ticket}
         arguments["extrinsics"] = self.rig_from_world
         arguments["relative_depths"] = self.depth_fit is not None and changes.get("measured_depths", 1) is not None
@@ -316,7 +329,7 @@ class Scene:
 
     def to_problem(self, fixed: Fixed | None = None) -> Problem:
         """The scene as variables "poses", "cameras", "points" and maybe "rigs" and "depth_fit", with a factor for the
-        observations and one for each prior. You can add your own."""
+        observations and one for each prior. Inertial readings add theirs last. You can add your own."""
         fixed, values, rig = fixed or Fixed(), self._values(), self.rig
         images, grid = len(self.camera_index), self.image_index is None
         variables = {
@@ -352,7 +365,10 @@ class Scene:
             measures=Measures.SHAPE if has_length is None else Measures.LENGTH,
             has_length=has_length,
         )
-        return Problem(variables, (factor, *(prior.factor(rig) for prior in self.local_priors)))
+        factors = factor, *(prior.factor(rig) for prior in self.local_priors)
+        if self.imu:
+            return Problem(variables | self.imu.variables(fixed.cam_from_imu), (*factors, self.imu.factor()))
+        return Problem(variables, factors)
 
     def with_values(self, values: dict[str, Array]) -> "Scene":
         """The scene with the values of a solved `to_problem`."""
@@ -362,6 +378,7 @@ class Scene:
         rig = self.rig and dataclasses.replace(self.rig, cam_from_rig=values["rigs"])
         geometry = {"local_extrinsics": values["poses"], "local_points": values["points"]}
         geometry["depth_fit"] = values.get("depth_fit")
+        geometry["imu"] = self.imu and self.imu.with_values(values)
         return dataclasses.replace(self, calibration=cameras.reshape(self.calibration.shape), rig=rig, **geometry)
 
     def __repr__(self) -> str:

@@ -1,0 +1,1 @@
+"""Readings of a gyroscope and an accelerometer, as measurements between frames."""
