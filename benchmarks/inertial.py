@@ -10,14 +10,21 @@ from benchmarks import inertial_data, inertial_peers
 from benchmarks.timing import in_turns
 from jaxba import se3, so3
 
-HUBER, GPS_SIGMA, WINDOW = 1.5, 0.25, 10
-OPTIONS = {"loss": jaxba.Huber(HUBER), "fixed": jaxba.Fixed(intrinsics=True)}
+SCALE, GPS_SIGMA, WINDOW = 2.0, 0.25, 10
+OPTIONS = {"loss": jaxba.Cauchy(SCALE), "fixed": jaxba.Fixed(intrinsics=True)}
 
 
 def smoothed(recording, **options):
     """The estimate and the seconds for each frame."""
     pose, biases = inertial_data.at_rest(recording, len(recording.frames) // 10)
-    options |= {"biases": biases, "cam_from_imu": recording.cam_from_imu, "frames": WINDOW, "loss": OPTIONS["loss"]}
+    options |= {
+        "biases": biases,
+        "cam_from_imu": recording.cam_from_imu,
+        "frames": WINDOW,
+        "max_points": 48,
+        "loss": OPTIONS["loss"],
+    }
+    options["covariance"] = np.diag(np.repeat([0.01, 0.01, 0.01, 0.001, 0.1], 3) ** 2)  # it begins at rest
     window = jaxba.imu.SlidingWindow(recording.intrinsics, pose, **recording.noise, **recording.walk, **options)
     estimates, seconds = [], []
     for frame, readings in zip(recording.frames, [(), *zip(*recording.readings)]):
@@ -64,7 +71,7 @@ def apart(first, second):
 
 
 def compare_batch(name, scene, recording):
-    peer, read = inertial_peers.batch(scene, recording, HUBER, GPS_SIGMA)
+    peer, read = inertial_peers.batch(scene, recording, SCALE, GPS_SIGMA)
     result, (poses, cost), plan = jaxba.solve(scene, **OPTIONS), read(peer()), jaxba.plan(scene)
     calls = {"plain": lambda: jaxba.solve(scene, **OPTIONS), "plan": lambda: jaxba.solve(scene, plan=plan, **OPTIONS)}
     calls["plan"]()
@@ -80,15 +87,14 @@ def compare_windows(recording, whole):
     runs = {"jaxba": (np.array([x.extrinsics for x in estimates]), seconds)}
     for name in ("batch", "incremental"):
         try:
-            runs[f"GTSAM, {name}"] = inertial_peers.fixed_lag(recording, estimates, WINDOW, HUBER, name != "batch")
+            runs[f"GTSAM, {name}"] = inertial_peers.fixed_lag(recording, estimates, WINDOW, SCALE, name != "batch")
         except RuntimeError as error:
             print(f"GTSAM's {name} smoother failed: {str(error).strip().splitlines()[0]}")
     moving = slice(len(whole) // 4, None)
     for name, (poses, seconds) in runs.items():
         error = np.sqrt((apart(poses[moving], whole[moving]) ** 2).mean())
-        print(
-            f"| {name} | {1e3 * error:.0f} mm | {1e3 * seconds[moving].mean():.1f} ms | {1e3 * seconds[2:].max():.0f} ms |"
-        )
+        times = f"{1e3 * seconds[moving].mean():.1f} ms | {1e3 * seconds[2:].max():.0f} ms"
+        print(f"| {name} | {1e3 * error:.0f} mm | {times} |", flush=True)
 
 
 def main():

@@ -38,8 +38,12 @@ def euroc(every):
     mount = jaxba.se3.inverse(np.c_[rotation, [float(meta[f"T_ci_t{axis}"]) for axis in "xyz"]])
     times = np.unique(seen[:, 0])[::every]
     frames = [(x[:, 1].astype(int), x[:, 2:] * (fx, fy) + (cx, cy)) for x in (seen[seen[:, 0] == t] for t in times)]
-    noise = {"gyroscope_noise": 1.7e-4, "accelerometer_noise": 2e-3}
-    walk = {"gyroscope_walk": 1.9e-5, "accelerometer_walk": 3e-3}
+    # The file's own densities allow for the rotors' vibration, unlike the data sheet's.
+    densities = [
+        float(meta[f"eqf.input_var_{name}"]) ** 0.5 for name in ("gyr", "acc", "gyr_bias_walk", "acc_bias_walk")
+    ]
+    noise = {"gyroscope_noise": densities[0], "accelerometer_noise": densities[1]}
+    walk = {"gyroscope_walk": densities[2], "accelerometer_walk": densities[3]}
     readings = jaxba.imu.split(imu[:, 0], imu[:, 1:4], imu[:, 4:], times)
     return Recording(readings, noise, walk, mount, np.array([[fx, 0, cx], [0, fy, cy], [0, 0, 1]]), frames)
 

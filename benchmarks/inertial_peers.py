@@ -1,4 +1,4 @@
-"""The same visual-inertial problems in GTSAM. Its poses are world from IMU, and its biases list the gyroscope's last."""
+"""The same problems in GTSAM. Its poses are world from IMU, and its biases list the gyroscope's last."""
 
 import time
 
@@ -49,8 +49,8 @@ def _add_interval(graph, recording, k, biases):
     return total
 
 
-def _projection(recording, huber):
-    noise = noise_model.Robust.Create(noise_model.mEstimator.Huber.Create(huber), noise_model.Unit.Create(2))
+def _projection(recording, scale):
+    noise = noise_model.Robust.Create(noise_model.mEstimator.Cauchy.Create(scale), noise_model.Unit.Create(2))
     (fx, _, cx), (_, fy, cy), _ = recording.intrinsics
     camera, mount = gtsam.Cal3_S2(fx, fy, 0, cx, cy), _pose(recording.cam_from_imu).inverse()
     return lambda pixel, frame, point: gtsam.GenericProjectionFactorCal3_S2(
@@ -58,7 +58,7 @@ def _projection(recording, huber):
     )
 
 
-def batch(scene, recording, huber, gps_sigma):
+def batch(scene, recording, scale, gps_sigma):
     """A function that solves a scene, and gives its extrinsics and its cost."""
     graph, values, imu = gtsam.NonlinearFactorGraph(), gtsam.Values(), scene.imu
     for k, pose in enumerate(scene.extrinsics):
@@ -70,7 +70,7 @@ def batch(scene, recording, huber, gps_sigma):
     for k, biases in enumerate(imu.preintegrated.biases):
         _add_interval(graph, recording, k, biases)
     graph.addPriorConstantBias(B(0), bias_of(np.zeros(6)), noise_model.Diagonal.Sigmas(imu.bias_sigma[::-1].copy()))
-    projection = _projection(recording, huber)
+    projection = _projection(recording, scale)
     for row in zip(scene.pixels, scene.image_index.tolist(), scene.point_index.tolist()):
         graph.add(projection(*row))
     if recording.gps is None:  # it holds the position, and the heading just enough to factor the matrix
@@ -92,13 +92,13 @@ def batch(scene, recording, huber, gps_sigma):
     return solve, read
 
 
-def fixed_lag(recording, estimates, frames, huber, incremental):
+def fixed_lag(recording, estimates, frames, scale, incremental):
     """The newest extrinsics and the seconds for each frame. Points begin when and where they do in jaxba's `estimates`.
 
     Only the update, and the incremental smoother's covariance, are timed. The batch smoother has none.
     """
     kind = gtsam.IncrementalFixedLagSmoother if incremental else gtsam.BatchFixedLagSmoother
-    smoother, projection, first = kind(frames - 1.5), _projection(recording, huber), estimates[0]
+    smoother, projection, first = kind(frames - 1.5), _projection(recording, scale), estimates[0]
     state, biases = gtsam.NavState(_body(first.extrinsics, recording), first.velocity), first.biases
     seen, keys, poses, seconds = [dict(zip(ids.tolist(), x)) for ids, x in recording.frames], {}, [], []
     for k, estimate in enumerate(estimates):

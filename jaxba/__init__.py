@@ -18,7 +18,7 @@ from jaxba.models.depth.scene import DepthScene
 from jaxba.models.depth.steps import dpvo_step, droid_step
 from jaxba.models.fixed import Fixed
 from jaxba.models.gauge.roles import Measures, Role
-from jaxba.models.marginal.rows import marginalize
+from jaxba.models.marginal.marginalize import marginalize
 from jaxba.models.pose_graph.graph import PoseGraph
 from jaxba.models.scene import priors
 from jaxba.models.scene.features import FeatureScene

@@ -26,9 +26,10 @@ from jaxba.solver.checks import check_closures, check_structure, first_fault, lo
 from jaxba.solver.devices.split import Devices
 from jaxba.solver.job import Job
 from jaxba.solver.options import Implicit, Method, Options, Unrolled
-from jaxba.solver.plan import Plan, analyze, can_be_padded, has_traced_indices
+from jaxba.solver.plan import Plan, analyze, can_be_padded, has_traced_indices, should_keep_points
 from jaxba.solver.problem import Problem
 from jaxba.solver.programs.keys import is_own
+from jaxba.solver.programs.padding import uneliminated
 from jaxba.solver.result import GradientStatus, Result
 from jaxba.solver.solve import solve_problem
 
@@ -127,6 +128,8 @@ def solve[Model: (Scene, FeatureScene, DepthScene, PoseGraph, Problem)](
     if looks_suspicious(problem) and (fault := first_fault(problem, row_name(model))):
         raise ValueError(fault)  # without waiting for the compiler
     earlier: Any = resume and dataclasses.replace(resume, solution=as_problem(resume.solution, fixed).values)  # type: ignore[arg-type]
+    if plan.keeps_points if plan else method is None and should_keep_points(problem, linear_solver, devices):
+        problem = uneliminated(problem)
     result = solve_problem(_program, problem, options, plan, earlier, devices, _suits_numpy(problem))
     if not is_traced(result, problem) and not result.usable:
         fault = first_fault(problem, row_name(model))
@@ -147,6 +150,8 @@ def plan(
     problem = as_problem(model, None)
     if has_traced_indices(problem):
         raise ValueError("plan needs concrete indices: call it outside jit and vmap")
+    if should_keep_points(problem, linear_solver, devices):
+        return dataclasses.replace(analyze(uneliminated(problem), linear_solver), keeps_points=True)
     return analyze(problem, linear_solver, devices)
 
 

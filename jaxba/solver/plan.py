@@ -47,6 +47,7 @@ _FLOAT64_ROWS = RUNGS[1].rows
 _NARROW_RESIDUALS, _NARROW_UNKNOWNS, _NARROW_ENTRIES = 12, 32, 200
 # A row that reads more numbers than this, as from a feature map or a network, is too dear to compute again and again.
 _NARROW_INPUTS = 1024
+_POINTS_TO_KEEP = 4  # for each frame
 
 
 @pytree
@@ -66,6 +67,7 @@ class Plan:
     capacities: Capacities | None = static(default=None)
     dense: bool = static(default=False)  # the capacities are for the dense solver
     pairs: PairTiles | None = None
+    keeps_points: bool = static(default=False)  # it is for the problem with nothing eliminated
 
 
 def layout_of(problem: Problem, factor: Factor) -> Layout | None:
@@ -123,6 +125,19 @@ def analyze(
         structure = sparse.analyze(problem, rows, _most_sparse_time(problem) if worthwhile else np.inf)
         structure = split.structure(structure, rows.place_count) if split and structure else structure
     return Plan(layouts, structure, long, split)
+
+
+def should_keep_points(problem: Problem, linear_solver: str, devices: Devices | None) -> bool:
+    """Whether a stiff chain has so few points that they are better ordered among the other unknowns than before them.
+
+    Eliminating a point ties together all frames that see it. Keeping it adds three unknowns to each of them. Only
+    shapes decide, so the choice is the same under a trace.
+    """
+    if not problem.eliminated or devices is not None or linear_solver not in ("auto", "sparse"):
+        return False
+    frames = max((factor.row_shape[0] for factor in problem.factors if factor.stiff), default=0)
+    few = 0 < len(problem.variables[problem.eliminated]) < _POINTS_TO_KEEP * frames
+    return few and not any(factor.grid for factor in problem.factors)
 
 
 def can_be_padded(problem: Problem) -> bool:

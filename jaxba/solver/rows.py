@@ -129,7 +129,7 @@ def vmap_rows(function: Callable[..., Any], valid: Bool[Array, "*rows"], per_row
 
     def flat(x: Array) -> Array:
         x = jnp.broadcast_to(x, shape + x.shape[len(shape) :]).reshape(len(valid), *x.shape[len(shape) :])
-        return where(valid, x, take(x, first)[None])
+        return where(valid, x, take(x, first)[None]) if len(valid) > 1 else x
 
     per_row, shared = gate_gradient(valid.any(), (jax.tree.map(flat, per_row), shared))
     chunk = max(1, 32 * tuning().chunk_rows // size)

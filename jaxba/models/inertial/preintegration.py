@@ -70,11 +70,11 @@ class Preintegrated:
 
 def _motion(readings: Float[Array, "samples 6"], dt: Float[Array, "samples"]) -> tuple[Array, Array, Array]:
     def turned(rotation: Array, turn: Array) -> tuple[Array, Array]:
-        return so3.multiply(rotation, turn), rotation
+        return rotation @ turn, rotation
 
     increments = readings * dt[:, None]
     last, rotations = jax.lax.scan(turned, jnp.eye(3, dtype=readings.dtype), so3.exp(increments[:, :3]))
-    pushes, time_left = so3.apply(rotations, increments[:, 3:]), jnp.cumsum(dt[::-1])[::-1] - dt / 2
+    pushes, time_left = (rotations @ increments[:, 3:, None])[..., 0], jnp.cumsum(dt[::-1])[::-1] - dt / 2
     return last, time_left @ pushes, pushes.sum(0)
 
 

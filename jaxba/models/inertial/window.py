@@ -17,13 +17,13 @@ from jaxba.models.fixed import Fixed
 from jaxba.models.inertial.factor import Inertial, predicted
 from jaxba.models.inertial.preintegration import Preintegrated, preintegrate
 from jaxba.models.marginal.prior import linearized_prior, marginal_prior
-from jaxba.models.marginal.rows import uneliminated
 from jaxba.models.scene.scene import Scene
 from jaxba.models.solve import solve_unaligned
 from jaxba.models.workflows.diagnostics import MIN_ANGLE
 from jaxba.models.workflows.triangulation import intersected
 from jaxba.solver.derivatives.marginal import joint_covariance
 from jaxba.solver.problem import Factor, Problem, Slot
+from jaxba.solver.programs.padding import uneliminated
 from jaxba.solver.programs.store import run_for_host
 
 # A track gets a point once three views agree on it to this many pixels, since an outlier can fit any one other view.

@@ -15,6 +15,7 @@ from jax.tree_util import Partial
 from jaxtyping import Float
 
 from jaxba.arrays import Array, PerAxis, add_at, pytree, take
+from jaxba.solver.backend.fusion import unfused
 from jaxba.solver.factors.linearized import LinearizedFactor, PerValue, Sums, Terms
 from jaxba.solver.factors.row_model import RowModel
 from jaxba.solver.factors.scalarize import Columns
@@ -41,7 +42,9 @@ class _WideRowModel(RowModel):
 
     @functools.cached_property
     def _linearization(self) -> tuple[Float[Array, "m c+e"], Float[Array, "m"]]:
-        return jax.jacfwd(lambda step: (self.moved(step),) * 2, has_aux=True)(self.zero)
+        residual, derivative = jax.linearize(self.moved, self.zero)
+        # What the derivative takes from the residual is stored. XLA would compute it again for each entry.
+        return jax.vmap(unfused(derivative), out_axes=1)(jnp.eye(len(self.zero), dtype=residual.dtype)), residual
 
     @property
     def jacobian(self) -> Float[Array, "m c+e"]:  # type: ignore[override]

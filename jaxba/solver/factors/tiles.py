@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -103,7 +104,16 @@ class TiledFactor:
         return tile_columns(take(table, self.to_tiles(index)))
 
     def gather(self, values: Values) -> list[Columns]:
-        return [self.spread(values[name], index) for name, index in zip(self.names, self.indices)]
+        found: list[Columns] = []
+        for name, slots in itertools.groupby(zip(self.names, self.indices), operator.itemgetter(0)):
+            indices = [index for _, index in slots]
+            if self.wide_size and len(indices) > 2:  # a dense prior would take a kernel for each of its slots
+                found += map(
+                    tile_columns, jnp.unstack(take(values[name], self.to_tiles(jnp.stack(indices, 1))), axis=1)
+                )
+            else:
+                found += (self.spread(values[name], index) for index in indices)
+        return found
 
     def _row_columns(self) -> Row:
         per_row = jax.tree.map(lambda x: Columns(x, x.shape[:-2]), self.row.per_row)

@@ -12,6 +12,7 @@ from jaxba.arrays import Values, grown, is_float
 from jaxba.solver.backend.tuning import tuning
 from jaxba.solver.problem import Factor, Problem, Slot, Variable
 from jaxba.solver.programs.capacities import RUNGS, Capacities
+from jaxba.solver.rows import readers
 
 # Gets an array, or a tree of them, and its leading axes.
 type Resize = Callable[..., Any]
@@ -27,6 +28,20 @@ def as_list(problem: Problem, factor: Factor) -> Factor:
     rows = jax.tree.map(lambda x: x[groups, columns], factor.per_row)
     rows["groups"] = groups.astype(np.int32) if factor.slots != (shared,) else None
     return dataclasses.replace(factor, slots=slots, grid=False, **rows)
+
+
+def _ungrouped(problem: Problem, factor: Factor) -> Factor:
+    factor = as_list(problem, factor)
+    slots = tuple(Slot(x.name, x.to_rows(x.index)) for x in readers(problem, factor))
+    return dataclasses.replace(factor, slots=slots, groups=None)
+
+
+def uneliminated(problem: Problem) -> Problem:
+    """The same cost with no variable eliminated, so that one row may read several points."""
+    variables = {name: dataclasses.replace(x, eliminate=False) for name, x in problem.variables.items()}
+    return Problem(
+        variables, tuple(_ungrouped(problem, x) if problem.eliminated_slot(x) else x for x in problem.factors)
+    )
 
 
 def merged(factors: tuple[Factor, ...]) -> tuple[Factor, ...]:

@@ -1,4 +1,4 @@
-"""Finds the rows and the neighbours of what is marginalised. Indices and masks are concrete."""
+"""Finds the rows and the neighbours of what is marginalised, and puts a prior in their place."""
 
 import dataclasses
 import functools
@@ -18,27 +18,13 @@ from jaxba.models.workflows.partition import Indices, extracted
 from jaxba.solver.backend.tuning import supports_float64
 from jaxba.solver.checks import check_structure, first_fault
 from jaxba.solver.problem import Factor, Problem, Slot
-from jaxba.solver.programs.padding import as_list
+from jaxba.solver.programs.padding import as_list, uneliminated
 from jaxba.solver.programs.store import is_inside_jit, run_for_host
 from jaxba.solver.rows import observed_values, readers
 
 # A prior is dense, and each value that it reads is an argument to compile.
 _MOST_NEIGHBOURS = 1000
 _POSES = Role.CAMERA, Role.BODY
-
-
-def _ungrouped(problem: Problem, factor: Factor) -> Factor:
-    factor = as_list(problem, factor)
-    slots = tuple(Slot(x.name, x.to_rows(x.index)) for x in readers(problem, factor))
-    return dataclasses.replace(factor, slots=slots, groups=None)
-
-
-def uneliminated(problem: Problem) -> Problem:
-    """The same cost with no variable eliminated, so that one row may read several points."""
-    variables = {name: dataclasses.replace(x, eliminate=False) for name, x in problem.variables.items()}
-    return Problem(
-        variables, tuple(_ungrouped(problem, x) if problem.eliminated_slot(x) else x for x in problem.factors)
-    )
 
 
 def _structure(problem: Problem) -> Problem:
