@@ -44,7 +44,9 @@ def public_things():
         yield name, thing
         if inspect.ismodule(thing):
             own = {key: x for key, x in vars(thing).items() if getattr(x, "__module__", "") == thing.__name__}
-            yield from ((f"{name}.{key}", own[key]) for key in getattr(thing, "__all__", own) if key[0] != "_")
+            yield from (
+                (f"{name}.{key}", getattr(thing, key)) for key in getattr(thing, "__all__", own) if key[0] != "_"
+            )
 
 
 def test_public_names_have_docstrings():

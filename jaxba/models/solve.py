@@ -76,6 +76,9 @@ def _aligning[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(model: Any, **options: Any) -> T:
         if isinstance(model, Problem) or (isinstance(model, Scene) and model.local_priors):
             model = in_frame_of_priors(model, as_problem(model, options.get("fixed")))  # type: ignore[type-var]
+        elif isinstance(model, FeatureScene) and model.scene.local_priors:
+            aligned = in_frame_of_priors(model.scene, as_problem(model.scene, options.get("fixed")))
+            model = dataclasses.replace(model, scene=aligned)
         return function(model, **options)  # type: ignore[arg-type,call-arg]
 
     return wrapped  # type: ignore[return-value]

@@ -39,8 +39,17 @@ def test_references_are_typical_and_the_same_from_maps_and_patches():
     )
     maps[-1] += 5
     assert np.quantile(abs(jaxba.FeatureScene.from_maps(scene, maps).references - expected), 0.99) < 0.2
-    with pytest.raises(ValueError, match=r"observation \d+ lies outside its features"):
+    with pytest.raises(ValueError, match=r"observation \d+ .* lies outside its features"):
         jaxba.FeatureScene.from_maps(scene, maps[:, ::2, ::2])
+
+
+def test_a_solve_moves_the_scene_to_its_priors_first():
+    photos, scene, poses = rendered(0)
+    prior = jaxba.priors.position(np.arange(6), 10 * jaxba.se3.center(poses) + 100, sigma=0.1)
+    model = jaxba.FeatureScene.from_maps(scene.replace(priors=[prior]), described(photos))
+    arrived = jaxba.models.solve._aligning(lambda model: model)(model).scene
+    assert_allclose(jaxba.se3.center(arrived.extrinsics), prior.data, atol=1e-6)
+    assert_allclose(arrived.residuals(), scene.residuals(), atol=1e-6)
 
 
 @pytest.mark.slow

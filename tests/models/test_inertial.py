@@ -4,12 +4,12 @@ import functools
 import jax
 import numpy as np
 import pytest
-from jaxba.models.synthetic import FLIGHT_NOISE, FLIGHT_WALK
 from numpy.testing import assert_allclose
 
 import jaxba
 from benchmarks import inertial, inertial_data, inertial_peers
 from jaxba import se3, so3, synthetic
+from jaxba.models.synthetic import FLIGHT_NOISE, FLIGHT_WALK
 from tests import reference
 
 FIXED = jaxba.Fixed(intrinsics=True)
@@ -47,14 +47,23 @@ def test_initialization_says_what_the_motion_does_not_determine(seed):
     assert_allclose(jaxba.imu.initialize(sensed).imu.velocities, truth.imu.velocities, atol=0.03)
 
 
-def test_a_wrong_mount_and_a_wrong_count_are_named():
-    start, truth, _ = synthetic.flight()
+def test_bad_input_is_named_and_padding_is_ignored():
+    start, truth, readings = synthetic.flight()
     mount = se3.retract(start.imu.cam_from_imu, np.array([0, 0, np.pi / 2, 0, 0, 0]))
     with pytest.raises(ValueError, match="check cam_from_imu"):
         jaxba.imu.initialize(truth.replace(imu=dataclasses.replace(start.imu, cam_from_imu=mount)))
     with pytest.raises(ValueError, match="10 frames need 9 intervals"):
         synthetic.flight(10)[1].replace(imu=start.imu)
-    padded = jaxba.pad(truth, images=64, intervals=63)
+    with pytest.raises(ValueError, match="must be in m/s²"):
+        in_g = jaxba.imu.preintegrate(readings[0], readings[1] / 9.81, readings[2], **FLIGHT_NOISE)
+        jaxba.imu.initialize(truth.replace(imu=dataclasses.replace(start.imu, preintegrated=in_g)))
+    with pytest.raises(ValueError, match="frame 7 has no valid pose"):
+        jaxba.imu.initialize(truth.replace(extrinsics=truth.extrinsics * (np.arange(40) != 7)[:, None, None]))
+    for wrong in ({"cam_from_imu": 2 * mount}, {"gravity": (0, 0, 0)}, {"biases": np.full(6, np.nan)}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            jaxba.imu.Inertial.of(start.imu.preintegrated, **FLIGHT_WALK, **wrong)
+    for padded in (jaxba.pad(truth, images=64), jaxba.pad_to_standard(truth)):
+        assert size(jaxba.unpad(jaxba.imu.initialize(padded), truth)) == pytest.approx(size(truth), rel=0.01)
     assert padded.to_problem().factors[-1].mask.sum() == 39
     assert_allclose(jaxba.unpad(padded, truth).imu.velocities, truth.imu.velocities)
 
@@ -63,7 +72,7 @@ def test_a_wrong_mount_and_a_wrong_count_are_named():
 def test_flights_give_scale_and_biases_with_the_errors_that_the_covariance_says():
     scores = []
     for seed in range(12):
-        start, truth, _ = synthetic.flight(30, 250, noise=1.0, seed=seed)
+        start, truth, _ = synthetic.flight(30, 300, noise=1.0, seed=seed)
         scene = jaxba.imu.initialize(monocular(start, truth, seed))
         solution = jaxba.solve(scene, fixed=FIXED).solution
         assert size(solution) == pytest.approx(size(truth), rel=0.01)
@@ -124,6 +133,13 @@ def test_gradients_reach_readings_densities_the_mount_and_weights(x64):
         direction = tuple(x * (i == part) for i, x in enumerate(reference.random_like(given, part)))
         expected = reference.slope(lambda x: solved(x)[0][0], given, direction, h)
         assert reference.inner(gradient, direction) == pytest.approx(expected, rel=2e-3), part
+
+
+@pytest.mark.slow
+def test_a_local_window_holds_the_states_that_readings_outside_it_share():
+    truth = synthetic.flight(12, 60)[1]
+    solution = jaxba.LocalAdjuster().solve(truth, np.arange(4, 8)).solution
+    assert ((solution.imu.velocities != truth.imu.velocities).any(1) == np.isin(range(12), range(4, 8))).all()
 
 
 def matches_gtsam(scene, recording):

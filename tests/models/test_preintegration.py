@@ -1,12 +1,12 @@
 import jax
 import numpy as np
 import pytest
-from jaxba.models.synthetic import FLIGHT_NOISE
 from numpy.testing import assert_allclose
 
 import jaxba
 from benchmarks import inertial_data, inertial_peers
 from jaxba.imu import preintegrate, split
+from jaxba.models.synthetic import FLIGHT_NOISE
 from tests import reference
 
 BIASES = np.array([0.002, -0.001, 0.003, 0.05, -0.02, 0.04])
@@ -44,6 +44,8 @@ def test_a_stream_is_cut_at_the_frames():
     assert_allclose(8 * dt, [[0.5, 1, 0.5, 0], [0.5, 0.5, 0, 0], [0.5, 1, 1, 1]])
     assert_allclose(rates[..., 0], [[0, 3, 6, 0], [6, 9, 0, 0], [9, 12, 15, 18]])
     assert_allclose(forces, -rates)
+    across = split([0, 0.1, 0.2, 1], values[:4], values[:4], [0, 0.5, 0.75, 1], max_gap=np.inf)
+    assert_allclose(across.dt.sum(1), [0.5, 0.25, 0.25])
 
 
 TIMES = np.arange(100) / 100

@@ -7,6 +7,7 @@ import jaxba
 from benchmarks import rough_start
 from benchmarks.rough_scenes import pose_auc, predicted
 from jaxba import synthetic
+from jaxba.models.workflows.recovery import Movable, errors_of, reregistered
 from tests import reference
 
 
@@ -61,6 +62,18 @@ def test_an_image_with_no_right_observation_stays_where_it_was(truth):
     assert result.dropped.any[wrong].mean() > 0.99
     assert degrees_off(result.solution, truth).max() < 1
     assert jaxba.diagnose(result.solution).weak_images.nonzero()[0].tolist() == [5]
+
+
+def test_a_lost_frame_of_a_rig_is_registered_by_one_of_its_cameras(truth):
+    mounts = np.array([np.eye(3, 4), np.c_[jaxba.so3.exp(np.r_[0, 0.3, 0]), [-0.5, 0, 0]]])
+    frames = jaxba.se3.compose(jaxba.se3.inverse(mounts[np.arange(12) % 2]), truth.extrinsics)
+    lost = np.where((np.arange(12) == 3)[:, None, None], frames[0], frames)
+    scene = truth.replace(
+        rig_from_world=lost, cam_from_rig=mounts, frame_index=np.arange(12), sensor_index=np.arange(12) % 2
+    )
+    found = reregistered(scene, errors_of(scene), scene, Movable.of(scene, jaxba.Fixed(intrinsics=True)), 8.0)
+    assert_allclose(found.extrinsics[3], truth.extrinsics[3], atol=0.1)
+    assert_array_equal(found.calibration, scene.calibration)
 
 
 def with_relative_depths(truth, noise):

@@ -69,6 +69,10 @@ def test_a_list_gives_what_its_tracks_do_on_the_host_and_under_jit():
         jax.jit(listed)(*rows)
     with pytest.raises(ValueError, match="scale must be positive"):
         listed(*rows, scale=0)
+    with pytest.raises(ValueError, match="weights must not be negative"):
+        listed(*rows, weights=-np.ones(visible.sum()))
+    with pytest.raises(ValueError, match="image 0 needs a rotation matrix"):
+        jaxba.triangulate(truth.intrinsics @ truth.extrinsics, truth.intrinsics, truth.pixels)
 
 
 def test_rays_that_part_give_a_point_in_front():

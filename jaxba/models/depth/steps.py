@@ -154,6 +154,8 @@ def dpvo_step(
         moved = jaxba.dpvo_step(scene, damping=10.0)
         assert (moved.residuals() ** 2).sum() < (scene.residuals() ** 2).sum() / 2
     """
+    if not is_traced(damping) and not np.all(np.asarray(damping) >= 0):
+        raise ValueError(f"damping must not be negative, got {damping}")
     numbers = {"damping": (damping, ()), "bounds": (bounds, (4,)), "limits": (limits, (2,))}
     more = (inputs.shaped(name, inputs.floats(x), shape) for name, (x, shape) in numbers.items())
     return _run(_dpvo, scene, fixed, point_damping, *more)

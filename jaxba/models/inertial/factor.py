@@ -102,7 +102,7 @@ class Inertial:
         sigma = inputs.shaped("bias_sigma", inputs.floats(bias_sigma), (2,))
         if not is_traced(sigma) and not (sigma > 0).all():
             raise ValueError(f"bias_sigma must be positive, got {bias_sigma}")
-        return cls(
+        found = cls(
             preintegrated,
             inputs.shaped("velocities", inputs.floats(velocities), (count + 1, 3)),
             namespace(biases).broadcast_to(biases, (count + 1, 6)),
@@ -112,6 +112,14 @@ class Inertial:
             sigma.repeat(3),
             inputs.booleans("mask", np.ones(count, bool) if mask is None else mask, (count,)),
         )
+        for name in ("velocities", "biases", "cam_from_imu", "gravity"):
+            if not is_traced(x := getattr(found, name)) and not np.isfinite(x).all():
+                raise ValueError(f"{name} must be finite")
+        if not is_traced(found.cam_from_imu) and not so3.is_near_rotation(np.asarray(found.cam_from_imu)[:, :3]):
+            raise ValueError("cam_from_imu does not hold a rotation matrix")
+        if not is_traced(gravity) and not np.asarray(gravity).any():
+            raise ValueError("gravity must not be zero")
+        return found
 
     def variables(self, hold_mount: bool) -> dict[str, Variable]:
         """Those that `Scene.to_problem` adds: "motions", each a velocity and the biases, and "cam_from_imu"."""

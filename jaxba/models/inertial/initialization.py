@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxba.arrays import Array, cast_floats, is_traced
+from jaxba.arrays import Array, cast_floats, is_traced, look_up
 from jaxba.geometry import se3, so3
 from jaxba.geometry.similarity import Similarity, best_rotation
 from jaxba.models.gauge.priors_frame import limits
@@ -28,13 +28,18 @@ _STEPS = 10
 def _gyroscope_bias(imu: Inertial, axes: Float[Array, "frames 3 3"]) -> Float[Array, "6"]:
     """The one that makes the readings turn as the cameras do. That of the accelerometer is left at zero."""
     readings, biases = jax.tree.map(lambda x: x[imu.mask], imu.preintegrated), np.zeros(6)
-    turns, slopes = (axes[:-1].mT @ axes[1:])[imu.mask], readings.bias_jacobian[:, :3, :3]
+    starts = np.flatnonzero(imu.mask)
+    turns, slopes = axes[starts].mT @ axes[starts + 1], readings.bias_jacobian[:, :3, :3]
     for _ in range(3):
         errors = so3.log(readings.corrected(biases)[0].mT @ turns)
         biases[:3] += np.linalg.lstsq(slopes.reshape(-1, 3), errors.ravel())[0]
     left, whole = (np.sqrt((x**2).mean()) for x in (errors, so3.log(turns)))
     if left > max(0.5 * whole, 0.01):
-        raise ValueError("the gyroscope does not turn as the cameras do: check cam_from_imu, the units and the clocks")
+        worst = starts[(errors**2).sum(1).argmax()]
+        raise ValueError(
+            f"the gyroscope does not turn as the cameras do, least of all from frame {worst} to the next: "
+            "check cam_from_imu, the units and the clocks"
+        )
     return biases
 
 
@@ -52,7 +57,7 @@ def _segments(imu: Inertial, axes: Array, biases: Float[Array, "6"]) -> list[_Se
     _, shifts, pushes = readings.corrected(biases)
     duration, identity = readings.duration[:, None, None], np.eye(3)[None]
     turned = (
-        axes[:-1] @ x
+        look_up(axes, np.arange(len(duration))) @ x
         for x in (shifts[..., None], pushes[..., None], *np.split(readings.bias_jacobian[:, 3:, 3:], 2, 1))
     )
     shifts, pushes, shift_slopes, push_slopes = turned
@@ -63,7 +68,7 @@ def _segments(imu: Inertial, axes: Array, biases: Float[Array, "6"]) -> list[_Se
         return np.concatenate([0 * x[:1], x.cumsum(0)])
 
     for start, stop in np.flatnonzero(np.diff(np.r_[False, imu.mask, False])).reshape(-1, 2):
-        count = min(int(duration[start:stop].sum() / _SEGMENT_SECONDS), (stop - start) // _FEWEST_INTERVALS)
+        count = min(int(duration[start:stop].sum() / _SEGMENT_SECONDS), int(stop - start) // _FEWEST_INTERVALS)
         for piece in np.array_split(np.arange(start, stop), max(count, 1)):
             velocities, times = sums(pushes[piece]), sums(readings.duration[piece])
             positions = sums(velocities[:-1] * duration[piece] + shifts[piece])
@@ -99,6 +104,23 @@ def _fit(terms: Float[Array, "n 7"], seen: Float[Array, "n"], imu: Inertial, spa
     return units, gravity * strength / np.linalg.norm(gravity), bias, np.sqrt(covariance.diagonal())
 
 
+def _check(imu: Inertial, poses: Float[Array, "frames 3 4"]) -> None:
+    if not (starts := np.flatnonzero(imu.mask)).size:
+        raise ValueError("all intervals are masked")
+    sound, frames = (
+        so3.is_near_rotation(poses[..., :3]) & np.isfinite(poses).all((1, 2)),
+        np.union1d(starts, starts + 1),
+    )
+    if not sound[frames].all():
+        raise ValueError(f"frame {frames[np.argmin(sound[frames])]} has no valid pose: mask its intervals")
+    readings, strength = imu.preintegrated, np.linalg.norm(imu.gravity)
+    felt = np.median(np.linalg.norm(readings.velocity[starts], axis=1) / readings.duration[starts])
+    if not strength / 4 < felt < 4 * strength:
+        raise ValueError(
+            f"the accelerometer mostly reads {felt:.3g}, but gravity is {strength:.3g}: it must be in m/s²"
+        )
+
+
 def initialize(scene: Scene) -> Scene:
     """The scene in metres and upright, with velocities and biases, ready for `solve`. It runs outside `jit`.
 
@@ -113,6 +135,7 @@ def initialize(scene: Scene) -> Scene:
     scene = jax.device_get(scene)
     imu: Any = cast_floats(scene.imu, np.float64)
     poses, rescale = np.float64(scene.local_extrinsics), bool(limits(scene.replace(imu=None).to_problem()).may_rescale)
+    _check(imu, poses)
     axes, centers = sensor_pose(poses, imu.cam_from_imu[None])[0], se3.center(poses)
     biases, levers = _gyroscope_bias(imu, axes), sensor_pose(poses, imu.cam_from_imu[None])[1] - centers
     segments = _segments(imu, axes, biases)
@@ -129,7 +152,10 @@ def initialize(scene: Scene) -> Scene:
         )
     for name, is_known in (("scale", sigmas[0] < _WORST_SCALE), ("gravity", sigmas[1:3].max() < _WORST_TILT)):
         if not is_known:
-            raise ValueError(f"the motion does not determine the {name}: it takes an acceleration that changes")
+            raise ValueError(
+                f"the motion does not determine the {name}: it takes an acceleration that changes. If it has one, "
+                "check the accelerometer's sign, and that any lengths in the scene are metres"
+            )
 
     velocities, unknowns = np.zeros((len(poses), 3)), np.r_[1, gravity, biases[3:]]
     for segment, table in zip(segments, tables):

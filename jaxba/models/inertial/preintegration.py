@@ -132,6 +132,8 @@ def preintegrate(
     streams = {name: inputs.shaped(name, inputs.floats(x), (*dt.shape, 3)) for name, x in streams.items()}
     noise = densities(gyroscope_noise=gyroscope_noise, accelerometer_noise=accelerometer_noise)
     biases = inputs.shaped("biases", inputs.floats(np.zeros(6) if biases is None else biases), (6,), (len(dt), 6))
+    if not is_traced(biases) and not np.isfinite(biases).all():
+        raise ValueError("biases must be finite")
     if not is_traced(dt):
         faults = {"time runs backwards, since dt is negative,": dt < 0, "dt is not finite": ~np.isfinite(dt)}
         for name, x in streams.items():

@@ -44,7 +44,8 @@ def split(
 
     Args:
         times: In seconds, on the same clock as `frame_times`.
-        max_gap: The longest that one reading may hold. The default is five times the median period.
+        max_gap: The longest that one reading may hold. The default is five times the median period, and a
+            reading in each interval. To get across a gap, pass infinity and mask its intervals in `Inertial.of`.
 
     Raises:
         ValueError: If time runs backwards, the readings have a gap or do not cover the frames, or an interval has none.
@@ -63,7 +64,7 @@ def split(
     if (gaps := periods[first[0] : stop[-1]] > (_GAP * period if max_gap is None else max_gap)).any():
         i = first[0] + np.argmax(gaps)
         raise ValueError(f"the readings have a gap of {periods[i]:.4g} s after times[{i}], at {times[i]}")
-    if (empty := np.diff(np.searchsorted(times, frame_times)) == 0).any():
+    if max_gap is None and (empty := np.diff(np.searchsorted(times, frame_times)) == 0).any():
         raise ValueError(f"there is no reading between frames {np.argmax(empty)} and {np.argmax(empty) + 1}")
     index = first[:, None] + np.arange((stop - first).max())
     begin, end = (look_up(x, index).clip(frame_times[:-1, None], frame_times[1:, None]) for x in (times, ends))

@@ -246,7 +246,7 @@ class SlidingWindow:
         pixels: Float[Array, "n 2"],
         gyroscope: Float[Array, "samples 3"] | None = None,
         accelerometer: Float[Array, "samples 3"] | None = None,
-        dt: Float[Array, "samples"] | None = None,
+        dt: Float[Array, "*samples"] | None = None,
     ) -> Estimate:
         """Takes a frame's observations and, but for the first frame, the readings since the last one.
 
@@ -258,7 +258,11 @@ class SlidingWindow:
         ids, scene = self._observed(track_ids, pixels, -1 if self._has_begun else -2)
         window, covariance = dataclasses.replace(window, scene=scene), self._covariance
         if self._has_begun:
-            streams = (np.asarray(x, float)[None] for x in readings)
+            streams = [
+                inputs.shaped("each sensor's readings", np.asarray(x, float), ("samples", 3))[None]
+                for x in readings[:2]
+            ]
+            streams.append(inputs.broadcast("dt", np.asarray(dt, float), streams[0].shape[1:2])[None])
             measured = preintegrate(*streams, **self._noise, biases=_inertial(scene).biases[-2])
             with jax.enable_x64(True):
                 arguments = window, measured, *self._options

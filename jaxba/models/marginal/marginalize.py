@@ -34,7 +34,7 @@ def _structure(problem: Problem) -> Problem:
     variables = {
         name: dataclasses.replace(x, values=np.zeros(x.values.shape, bool)) for name, x in problem.variables.items()
     }
-    empty = dict.fromkeys(("data", "parameters", "weights", "information", "loss", "trusted", "has_length"))
+    empty: Any = dict.fromkeys(("data", "parameters", "weights", "information", "loss", "trusted", "has_length"))
     factors = (
         dataclasses.replace(x, mask=np.ones(x.row_shape, bool) if x.mask is None else x.mask, **empty)
         for x in problem.factors

@@ -99,7 +99,7 @@ class FeatureScene:
         keypoints = where(active, pixels, 0) / stride[(None,) * active.ndim] - 0.5
         if not is_traced(keypoints) and (outside := ~(abs(_from_middle(keypoints, maps)) <= 1).all(-1)).any():
             place = ", ".join(map(str, np.argwhere(outside)[0]))
-            raise ValueError(f"observation {place} lies outside its features: check the stride and the order of axes")
+            raise ValueError(f"observation {place} is NaN or lies outside its features: check the stride and the axes")
         if given is None:
             points, count = scene.observation_indices()[1], len(scene.local_points)
             given = _typical(

@@ -81,7 +81,11 @@ class LocalAdjuster:
 
         problem = Problem(whole.variables, merged(tuple(as_list(whole, factor) for factor in whole.factors)))
         needs = _window(problem, poses, moving, names.get(Role.POINT) or names[Role.INVERSE_DEPTH])
-        held = {poses: ~moving} | ({} if is_scene else _shared(problem, needs))
+        # A scene's `fixed` decides on its cameras and rigs. What belongs to one frame is held with that frame's rows.
+        own = (Role.MOTION, Role.DEPTH_FIT)
+        shared = _shared(problem, needs) if not is_scene or names.keys() & own else {}
+        held = {name: x for name, x in shared.items() if not is_scene or whole.variables[name].role in own}
+        held[poses] = ~moving
         variables = problem.variables | {name: problem.variables[name].holding(x) for name, x in held.items()}
         local, plan = simplified(extracted(Problem(variables, problem.factors), needs)), None
         if options.get("devices") is None and can_be_padded(local):

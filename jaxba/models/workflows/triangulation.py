@@ -32,9 +32,10 @@ def triangulate(
 
     Args:
         tracks: `[images, points, 2]` or, with `image_index` and `point_index`, a list of pixels `[observations, 2]`.
-        point_count: For a list. By default, one more than the largest index, which must then be concrete.
+        point_count: For a list. By default, one more than the largest unmasked index, which must then be concrete.
         scale: Of the loss, in pixels. By default, about three times the noise that pairs of rays show over all tracks.
-        **options: As for `Scene.from_tracks`. Per-axis information counts by its mean.
+        **options: As for `Scene.from_tracks`. Per-axis information counts by its mean. Stereo and measured depths
+            are not used. A pixel that is NaN counts as masked.
 
     Example:
         _, truth = jaxba.synthetic.tracks(images=8, points=100)
@@ -52,11 +53,14 @@ def triangulate(
     elif image_index is None or point_index is None or (point_count is None and is_traced(point_index)):
         raise ValueError("a list of observations needs image_index and point_index, and under jit also point_count")
     else:
-        count = np.max(np.asarray(point_index), initial=-1) + 1 if point_count is None else point_count
+        mask = options.get("mask")
+        counts = True if mask is None or is_traced(mask) else np.asarray(mask, bool)
+        count = np.max(np.asarray(point_index), initial=-1, where=counts) + 1 if point_count is None else point_count
         points = np.zeros((int(count), 3), pixels.dtype)
         scene = Scene.from_observations(extrinsics, intrinsics, points, image_index, point_index, pixels, **options)
     if not scene.pixels.size:
         return points
+    _check_cameras(scene)
 
     poses, dtype = scene.extrinsics, np.result_type(scene.local_extrinsics.dtype, pixels.dtype)
     # Host poses are centred in float64, because jit may round them.
@@ -70,6 +74,31 @@ def triangulate(
     with np.errstate(all="ignore"):
         found = intersected(cast_floats(jax.device_get(scene), np.float64), None, scale)[0]
     return np.ascontiguousarray(found + origin, np.result_type(dtype, origin.dtype))
+
+
+def _check_cameras(scene: Scene) -> None:
+    """The rays of a broken camera would pass for outliers."""
+    if is_traced(
+        scene.local_extrinsics,
+        scene.rig,
+        scene.calibration,
+        scene.mask,
+        scene.weights,
+        scene.image_index,
+        scene.camera_index,
+    ):
+        return
+    poses, weights, mask = jax.device_get((scene.local_poses, scene.weights, scene.mask))
+    rows = np.ones(scene.pixels.shape[:-1], bool) if mask is None else mask
+    if weights is not None and not (weights[rows] >= 0).all():
+        raise ValueError("weights must not be negative or NaN")
+    rows = rows & (True if is_traced(scene.pixels) else np.isfinite(scene.pixels).all(-1))
+    used = np.unique(np.asarray(scene.observation_indices()[0])[rows if weights is None else rows & (weights > 0)])
+    calibrations = np.atleast_2d(scene.calibration)[np.asarray(scene.camera_index)]
+    with np.errstate(all="ignore"):
+        sound = so3.is_near_rotation(poses[..., :3]) & all_finite(poses) & all_finite(calibrations)
+    if (bad := used[~sound[used]]).size:
+        raise ValueError(f"image {bad[0]} needs a rotation matrix, and a finite translation and calibration")
 
 
 def intersected(scene: Scene, chosen: Bool[Array, "*observations"] | None, scale: Any) -> tuple[Array, Array]:

@@ -106,7 +106,7 @@ class TiledFactor:
     def gather(self, values: Values) -> list[Columns]:
         found: list[Columns] = []
         for name, slots in itertools.groupby(zip(self.names, self.indices), operator.itemgetter(0)):
-            indices = [index for _, index in slots]
+            indices: list[Any] = [index for _, index in slots]
             if self.wide_size and len(indices) > 2:  # a dense prior would take a kernel for each of its slots
                 found += map(
                     tile_columns, jnp.unstack(take(values[name], self.to_tiles(jnp.stack(indices, 1))), axis=1)
