@@ -23,6 +23,15 @@ def counted(scene: Scene) -> Bool[Array, "*observations"]:
     return kept if scene.weights is None else kept & (np.asarray(scene.weights) > 0)
 
 
+def has_prior(scene: Scene) -> Bool[Array, "points"]:
+    """The points that a prior places."""
+    placed = np.zeros(len(scene.local_points), bool)
+    for prior in scene.local_priors:
+        if prior.variable == "points":
+            placed[prior.indices[0] if prior.mask is None else prior.indices[0][prior.mask]] = True
+    return placed
+
+
 def mean_by(index: Int[Array, "n"], values: Float[Array, "n"], count: int) -> Float[Array, "count"]:
     """NaN where there is nothing to average."""
     with np.errstate(invalid="ignore", divide="ignore"):
@@ -87,14 +96,11 @@ class Diagnosis:
     def has_depth(self) -> Bool[Array, "points"]:
         """The points whose depth is measured, by stereo, a depth sensor or a prior."""
         (kept, _, points), scene = self._rows, self.scene
-        known = np.zeros(len(scene.local_points), bool)
+        known = has_prior(scene)
         if scene.right_x is not None:
             known[points[~np.isnan(scene.right_x[kept])]] = True
         if scene.measured_depths is not None:
             known[points[scene.measured_depths[kept] > 0]] = True
-        for prior in scene.local_priors:
-            if prior.variable == "points":
-                known[prior.indices[0] if prior.mask is None else prior.indices[0][prior.mask]] = True
         return known
 
     @property

@@ -14,6 +14,7 @@ from jaxba.geometry import se3
 from jaxba.geometry.resection import resect
 from jaxba.models.fixed import Fixed
 from jaxba.models.scene.scene import Scene
+from jaxba.models.workflows.diagnostics import has_prior
 from jaxba.models.workflows.triangulation import intersected
 
 # A point moves only for this gain in Cauchy's loss, so that it does not trade a good place for the noise in its rays.
@@ -33,10 +34,7 @@ class Movable(NamedTuple):
     @classmethod
     def of(cls, scene: Scene, fixed: Fixed | None) -> "Movable":
         held = {name: np.asarray(x.held()) for name, x in scene.to_problem(fixed).variables.items()}
-        points = ~held["points"].any(1)
-        for prior in (x for x in scene.local_priors if x.variable == "points"):
-            points[prior.indices[0] if prior.mask is None else prior.indices[0][prior.mask]] = False
-        return cls(points, ~held["poses"].any(1), ~held["cameras"][:, 0])
+        return cls(~held["points"].any(1) & ~has_prior(scene), ~held["poses"].any(1), ~held["cameras"][:, 0])
 
 
 def errors_of(scene: Scene) -> Float[Array, "observations"]:
